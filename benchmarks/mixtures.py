@@ -10,7 +10,7 @@ import jti
 from benchmarks.common import machine, print_header, print_row
 from benchmarks.problems import MissingData, read
 from jti.apps.mixtures import mixture_model
-from jti.result import with_error
+from jti.results.result import with_error
 
 PRIORS = {"mean": dist.Normal(20, 10), "variance": dist.InverseGamma(3.0, 20.0)}
 

@@ -11,11 +11,11 @@ import numpyro.distributions as dist
 from jax.scipy.special import ndtri
 
 import jti
-from jti.density import trace_model
-from jti.distributions import is_distribution
 from jti.estimators.guarded import estimate
 from jti.estimators.ratios import bennett
-from jti.sampling.devices import single_threaded_blas
+from jti.model.density import trace_model
+from jti.model.distributions import is_distribution
+from jti.runtime.devices import single_threaded_blas
 
 
 def _unconstrained(model):

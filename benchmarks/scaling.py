@@ -16,12 +16,12 @@ import jax
 import jti
 from benchmarks.common import machine, print_header, print_row, timed
 from benchmarks.problems import PROBLEMS, MissingData, gaussian, regression
-from jti.options import Options
-from jti.run import Run
-from jti.sampling.devices import single_threaded_blas
-from jti.sampling.sampler import PRIOR_PATH
-from jti.sampling.scout import move_population
-from jti.sampling.tuning import choose_num_steps, first_step_size, fit_metric
+from jti.engine.options import Options
+from jti.engine.run import Run
+from jti.runtime.devices import single_threaded_blas
+from jti.tempering.sampler import PRIOR_PATH
+from jti.tempering.tuning import choose_num_steps, first_step_size, fit_metric
+from jti.tempering.walk import move_population
 
 SIZES = {
     "rungs": (102, 1024),

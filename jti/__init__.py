@@ -1,18 +1,19 @@
 """Bayesian log evidence by thermodynamic integration, in JAX."""
 
 from jti import plots, quadrature
-from jti.annealing import Annealed, anneal
-from jti.api import evidence, integrate
-from jti.batch import evidence_batch
-from jti.comparison import Comparison, compare
-from jti.errors import ConvergenceError, KernelError, ModelError, Problem
+from jti.api.annealing import Annealed, anneal
+from jti.api.batch import evidence_batch
+from jti.api.compare import compare
+from jti.api.evidence import evidence, integrate
+from jti.api.reweighting import Reweighted, reweight
 from jti.frontends.numpyro import from_numpyro
 from jti.frontends.pymc import from_pymc
 from jti.frontends.unit_cube import from_unit_cube
-from jti.kernel import Kernel, StepInfo, Terms, Tuning, weigh
-from jti.model import Model, Prior
-from jti.result import LegResult, Result, load
-from jti.sensitivity import Reweighted, reweight
+from jti.model.definition import Model, Prior
+from jti.model.kernel import Kernel, StepInfo, Terms, Tuning, weigh
+from jti.results.comparison import Comparison
+from jti.results.result import LegResult, Result, load
+from jti.support.errors import ConvergenceError, KernelError, ModelError, Problem
 
 __all__ = [
     "Annealed",

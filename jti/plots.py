@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jti.comparison import Comparison
-from jti.extras import require
-from jti.result import LegResult, Result
+from jti.results.comparison import Comparison
+from jti.results.result import LegResult, Result
+from jti.support.extras import require
 
 __all__ = ["comparison", "history", "integrand", "ladder"]
 

@@ -87,7 +87,7 @@ def python():
 def _release_compiled_programs():
     """Each program holds memory maps, of which a process may have only so many."""
     yield
-    from jti.sampling import devices
+    from jti.runtime import devices
 
     devices._compiled.clear()
     jax.clear_caches()

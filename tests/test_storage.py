@@ -10,8 +10,8 @@ import pytest
 
 import jti
 from benchmarks.problems import gaussian
-from jti import storage
-from jti.checkpoint import Checkpoint
+from jti.engine.checkpoint import Checkpoint
+from jti.support import storage
 
 CASE = gaussian(2)
 FIXTURES = Path(__file__).parent / "fixtures"

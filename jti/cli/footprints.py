@@ -10,8 +10,8 @@ import numpy as np
 
 from jti.apps.footprints import find_footprints, read_raster
 from jti.apps.footprints.extract import MIN_HEIGHT
-from jti.extras import require
-from jti.storage import replacing, writable
+from jti.support.extras import require
+from jti.support.storage import replacing, writable
 
 
 def add_to(commands: Any) -> None:

@@ -13,7 +13,7 @@ import jax
 from jti.apps import structure
 from jti.apps.structure.parameter_files import read_parameters
 from jti.apps.structure.sweep import MAX_SWEEPS, TOLERANCE
-from jti.result import Result, with_error
+from jti.results.result import Result, with_error
 
 
 def add_to(commands: Any) -> None:

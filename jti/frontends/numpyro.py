@@ -13,11 +13,11 @@ import numpyro.distributions as dist
 from numpyro import handlers
 from numpyro.primitives import Messenger
 
-from jti.density import is_traced
-from jti.distributions import constrain, is_normalized, require_proper, unconstrain
-from jti.errors import ModelError
-from jti.extras import require
-from jti.model import Model, Prior
+from jti.model.definition import Model, Prior
+from jti.model.density import is_traced
+from jti.model.distributions import constrain, is_normalized, require_proper, unconstrain
+from jti.support.errors import ModelError
+from jti.support.extras import require
 
 Trace = dict[str, dict[str, Any]]
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jti.errors import ModelError
-from jti.extras import require
-from jti.model import Model, Prior
+from jti.model.definition import Model, Prior
+from jti.support.errors import ModelError
+from jti.support.extras import require
 
 MAX_REJECTIONS = 100_000
 _IMPROPER = {"FlatRV", "HalfFlatRV", "ICARRV"}

@@ -13,8 +13,8 @@ from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
 
-from jti.errors import ModelError
-from jti.model import Model, Prior
+from jti.model.definition import Model, Prior
+from jti.support.errors import ModelError
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from jti.apps.footprints.process import rectangle_process
 from jti.apps.footprints.rasters import Raster
 from jti.apps.footprints.surface import Surface, describe_surface
 from jti.apps.points import Pattern
-from jti.extras import require
-from jti.options import require_positive
-from jti.storage import replacing
+from jti.support.extras import require
+from jti.support.storage import replacing
+from jti.support.validation import require_positive
 
 MIN_HEIGHT = 1.8
 FINEST_CELL, COARSEST_CELL = 0.4, 2.0

@@ -11,7 +11,7 @@ from scipy import ndimage
 from jti.apps.footprints.energies import REACH, SHORTEST, to_raster
 from jti.apps.footprints.surface import Surface
 from jti.apps.points import Pattern
-from jti.extras import require
+from jti.support.extras import require
 
 STRAIGHTNESS = 0.4  # metres by which a wall may depart from its line
 _CORNERS = np.array([[-1, 1, 1, -1], [-1, -1, 1, 1]]) / 2

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jti.extras import require
+from jti.support.extras import require
 
 MAX_CELLS = 25_000_000
 _DRIVERS = ["GTiff", "AAIGrid"]

@@ -22,8 +22,8 @@ from jti.apps.points.patterns import (
     poisson_pattern,
     poisson_prior,
 )
-from jti.distributions import require_proper
-from jti.options import require_positive
+from jti.model.distributions import require_proper
+from jti.support.validation import require_positive
 
 MAX_CAPACITY = 4096
 # In place of −∞, which no prior draw of a dense hard-core process would escape.

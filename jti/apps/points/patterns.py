@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from scipy.stats import poisson
 
 import jti
-from jti.sampling.particles import choose
+from jti.support.trees import choose
 
 BIRTH = DEATH = 0.2  # the shares of proposals; the rest change a point
 

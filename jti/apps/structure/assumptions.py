@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from jti.options import require_positive
+from jti.support.validation import require_positive
 
 MAX_ALPHA = 10.0
 

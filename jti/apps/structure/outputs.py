@@ -17,8 +17,8 @@ import numpy as np
 import jti
 from jti.apps.structure.assumptions import Assumptions
 from jti.apps.structure.genotypes import Genotypes
-from jti.extras import require
-from jti.storage import replacing
+from jti.support.extras import require
+from jti.support.storage import replacing
 
 _OURS = re.compile(
     r"run\.json|evidence\.(csv|png)|ancestry\.png|K\d+\.(csv|Q|indfile|checkpoint\.npz)"

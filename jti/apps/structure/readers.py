@@ -9,7 +9,7 @@ import numpy as np
 
 from jti.apps.structure.genotypes import ABSENT, Genotypes
 from jti.apps.structure.text_files import Layout, read_text
-from jti.extras import require
+from jti.support.extras import require
 
 
 def read_genotypes(path: str | os.PathLike[str], layout: Layout | None = None) -> Genotypes:

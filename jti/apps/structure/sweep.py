@@ -19,7 +19,8 @@ from jti.apps.structure.exact import exact_log_evidence
 from jti.apps.structure.genotypes import Genotypes
 from jti.apps.structure.models import population_model
 from jti.apps.structure.partitions import aligned, best_partitions
-from jti.options import Options, generator_from
+from jti.engine.options import Options
+from jti.support.validation import generator_from
 
 TOLERANCE = 0.1
 MAX_SWEEPS = 2_000_000

@@ -1,0 +1,87 @@
+"""Running several models of the same data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import jax
+
+from jti.api.evidence import finish
+from jti.engine.options import Options
+from jti.engine.run import Run
+from jti.model.definition import Model
+from jti.results.comparison import Comparison
+from jti.results.progress import Progress
+from jti.results.result import Result
+from jti.support.errors import ConvergenceError
+from jti.support.validation import generator_from, require_positive
+
+FIRST_TOLERANCE = 0.5
+# A model is in contention unless it is this many nats behind, even at four standard errors.
+CONTENTION = math.log(1000)
+
+
+def compare(
+    key: Any,
+    models: Mapping[Any, Model],
+    *,
+    prior_odds: Mapping[Any, float] | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Comparison:
+    """The evidence of each model, with the effort spent on those that might win.
+
+    Every model passes its checks at a tolerance of 0.5 nats. Those within a factor of 1,000 of
+    the leader then run on to `tolerance`. A model that fails does not stop the others.
+
+    Args:
+        key: A JAX random key.
+        models: The models, by name.
+        prior_odds: Relative prior probabilities, by name. Equal by default.
+        progress: As for `evidence`.
+        **options: The settings of `evidence` from `tolerance` to `precision`, for each model.
+    """
+    tolerance = Options(**options).tolerance
+    generator_from(key)
+    if (
+        not isinstance(models, Mapping)
+        or not models
+        or not all(isinstance(model, Model) for model in models.values())
+    ):
+        raise TypeError("models must be a dict of names and jti.Model objects, with at least one.")
+    odds = dict.fromkeys(models, 1.0) if prior_odds is None else dict(prior_odds)
+    if odds.keys() != models.keys():
+        raise ValueError(f"prior_odds must name exactly the models {list(models)}.")
+    for name, value in odds.items():
+        require_positive(f"prior_odds[{name!r}]", value if value != math.inf else None)
+    runs: dict[Hashable, Run] = {}
+    results: dict[Hashable, Result] = {}
+    failures: dict[Any, Exception] = {}
+
+    with Progress(progress) as display:
+
+        def run_to(name: Hashable, tolerance: float) -> None:
+            try:
+                if name not in runs:
+                    own_key = jax.random.fold_in(key, list(models).index(name))
+                    runs[name] = Run(own_key, models[name], Options(**options))
+                runs[name].options.tolerance = tolerance
+                results[name] = finish(runs[name], display, label=str(name))
+                if not results[name].reliable:
+                    failures[name] = ConvergenceError(results[name])
+            except Exception as error:  # a fault in one model must not lose the others' work
+                failures[name] = error
+
+        for name in models:
+            run_to(name, max(tolerance, FIRST_TOLERANCE))
+        sound = {name: result for name, result in results.items() if name not in failures}
+        scores = {
+            name: result.log_evidence + math.log(odds[name]) for name, result in sound.items()
+        }
+        lead = max((scores[name] - 4 * sound[name].std_error for name in sound), default=0.0)
+        for name, result in sound.items():
+            if scores[name] + 4 * result.std_error > lead - CONTENTION:
+                run_to(name, tolerance)
+    return Comparison(tuple(models), results, failures, odds)

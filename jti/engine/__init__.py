@@ -1,0 +1,1 @@
+"""A run: its state, its next round of work, and its checkpoints."""

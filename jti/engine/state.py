@@ -1,0 +1,86 @@
+"""What a run has learnt so far, and the estimate that follows from it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from jti.modes.search import Atlas
+from jti.runtime.particles import Particles
+from jti.support.trees import concatenate
+from jti.tempering.leg import Leg
+
+PRIOR, REFERENCE, MASS = "prior", "reference", "prior mass"
+
+
+class Reading(NamedTuple):
+    log_evidence: float
+    monte_carlo_error: float
+    quadrature_error: float
+
+    @property
+    def std_error(self) -> float:
+        return math.hypot(self.monte_carlo_error, self.quadrature_error)
+
+
+@dataclass
+class State:
+    """A checkpoint holds all of this, so a change here or in a field's type needs a migration."""
+
+    normalized: bool  # whether the prior is known to have mass 1
+    prior_draws: Particles | None = None
+    atlas: Atlas | None = None
+    legs: dict[str, Leg] = field(default_factory=dict)
+    witnesses: Particles | None = None  # the scout's posterior draws
+    repairs: int = 0
+    abandoned: str = ""  # why the reference leg does not lead
+    notes: list[str] = field(default_factory=list)
+    history: list[tuple[float, float, float]] = field(default_factory=list)
+    seconds: float = 0.0
+
+    @property
+    def log_prior_mass(self) -> float | None:
+        if MASS in self.legs:
+            return self.legs[MASS].estimate().value
+        return 0.0 if self.normalized else None
+
+    @property
+    def counted(self) -> list[str]:
+        """The legs that make up the estimate, with the leading one first."""
+        if REFERENCE in self.legs and not self.abandoned and self.log_prior_mass is not None:
+            return [name for name in (REFERENCE, MASS) if name in self.legs]
+        return [PRIOR] if PRIOR in self.legs else []
+
+    def reading(self) -> Reading:
+        parts = {name: self.legs[name].estimate() for name in self.counted}
+        if not parts:
+            return Reading(math.nan, math.inf, 0.0)
+        return Reading(
+            sum(-part.value if name == MASS else part.value for name, part in parts.items()),
+            math.hypot(*(part.monte_carlo_error for part in parts.values())),
+            math.hypot(*(part.quadrature_error for part in parts.values())),
+        )
+
+    def gap(self) -> tuple[float, float]:
+        """The prior leg less the leading reference leg, and the error of that."""
+        check, reading = self.legs[PRIOR].estimate(controlled=True), self.reading()
+        return check.value - reading.log_evidence, math.hypot(check.std_error, reading.std_error)
+
+    def prior_leg_runs_low(self) -> bool:
+        if PRIOR not in self.legs or REFERENCE not in self.counted:
+            return False
+        gap, error = self.gap()
+        return gap < -4 * error - 0.1
+
+    def all_witnesses(self) -> Particles | None:
+        """Posterior draws that were made without the reference."""
+        if PRIOR not in self.legs:
+            return None
+        return concatenate([self.witnesses, self.legs[PRIOR].tally.draws])
+
+    def usable_prior_draws(self) -> Particles:
+        assert self.prior_draws is not None
+        return self.prior_draws.take(np.isfinite(self.prior_draws.terms[:, 0]))

@@ -1,0 +1,1 @@
+"""A model as the user writes it, and as the engine sees it."""

@@ -1,1 +1,0 @@
-"""Ladders, and the references that they start from."""

@@ -1,0 +1,1 @@
+"""Normalised densities that a leg can start from, and their fitting."""

@@ -1,0 +1,130 @@
+"""The reference: a mixture of elliptical densities with heavy tails.
+
+Each component is a Student t, plus a small share of a much heavier t. Without that share, mass
+in a tail that the fit missed would be drawn too rarely to show in the estimate or its error.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jti.references.gaussian import Gaussian, times
+
+HEAVY_SHARE, HEAVY_DOF = 0.12, 2.0
+
+
+def capacity(size: int, dense: bool) -> int:
+    """The most components that a reference in `size` dimensions can hold."""
+    return int(np.clip(2**17 // (size * size if dense else size), 6, 160))
+
+
+class PackedMixture(NamedTuple):
+    """A mixture padded to its capacity, so that more components compile nothing."""
+
+    used: Any
+    radial: Any
+    heights: Any
+    means: Any
+    whiteners: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """t components with `dof` degrees of freedom, each a Gaussian's shape times `spread`."""
+
+    components: list[Gaussian]
+    weights: np.ndarray
+    dof: float
+    spread: float = 1.0
+
+    @property
+    def size(self) -> int:
+        return len(self.components[0].mean)
+
+    def heights(self) -> np.ndarray:
+        """Each component's log weight per unit of its volume."""
+        return np.log(self.weights) - [part.log_volume for part in self.components]
+
+    def radial(self) -> np.ndarray:
+        """For the light and the heavy t: log density at the centre, power, and squared scale."""
+        rows = []
+        for share, dof, scale in self._tails():
+            power, width = (dof + self.size) / 2, dof * scale**2
+            volume = self.size / 2 * math.log(math.pi * width) + math.lgamma(dof / 2)
+            rows.append((math.log(share) + math.lgamma(power) - volume, power, width))
+        return np.array(rows)
+
+    def _tails(self) -> np.ndarray:
+        wide = self.spread * (1 + 0.7 / math.sqrt(self.size))
+        return np.array([(1 - HEAVY_SHARE, self.dof, self.spread), (HEAVY_SHARE, HEAVY_DOF, wide)])
+
+    def squared_distances(self, points: np.ndarray) -> np.ndarray:
+        return np.stack([part.squared_distance(points) for part in self.components])
+
+    def log_density(self, squared_distances: np.ndarray) -> np.ndarray:
+        tails = np.concatenate(_log_tails(self.radial(), squared_distances, np))
+        parts = np.tile(self.heights(), 2)[:, None] + tails
+        top = parts.max(0)
+        return top + np.log(np.exp(parts - top).sum(0))
+
+    def draw(self, rng: np.random.Generator, count: int, *, antithetic: bool) -> np.ndarray:
+        """Exact draws. Antithetic ones come in adjacent pairs, mirrored about their component."""
+        signs = np.array([1.0, -1.0] if antithetic else [1.0])[:, None]
+        distinct = count // len(signs)
+        noise = rng.standard_normal((distinct, self.size))
+        _, dof, scale = self._tails()[(rng.random(distinct) < HEAVY_SHARE).astype(int)].T
+        noise *= (scale * np.sqrt(dof / rng.chisquare(dof)))[:, None]
+        chosen = rng.choice(len(self.weights), distinct, p=self.weights)
+        points = np.empty((distinct, len(signs), self.size))
+        for index, part in enumerate(self.components):
+            rows = chosen == index
+            points[rows] = part.mean + signs * times(part.factor, noise[rows])[:, None]
+        return points.reshape(-1, self.size)
+
+
+def _log_tails(radial: Any, squared_distance: Any, xp: Any) -> list[Any]:
+    return [peak - power * xp.log1p(squared_distance / width) for peak, power, width in radial]
+
+
+def pack(
+    components: list[Gaussian], heights: Any, like: np.ndarray, radial: np.ndarray | None = None
+) -> PackedMixture:
+    """`like` is any factor of the right shape."""
+    room, used = capacity(len(like), like.ndim == 2), len(components)
+    packed = PackedMixture(
+        np.int32(used),
+        np.ones((2, 3)) if radial is None else radial,
+        np.zeros(room),
+        np.zeros((room, len(like))),
+        np.zeros((room, *like.shape)),
+    )
+    for index, part in enumerate(components):
+        packed.heights[index] = heights[index]
+        packed.means[index], packed.whiteners[index] = part.mean, part.whitener
+    return packed
+
+
+def log_density_and_gradient(mixture: PackedMixture, point: Any) -> tuple[Any, Any]:
+    """Visits only the components in use. An empty mixture gives zeros."""
+
+    def add(index: Any, running: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        top, total, gradient = running
+        whitener = mixture.whiteners[index]
+        white = times(whitener, point - mixture.means[index])
+        radial, steepness = jax.value_and_grad(
+            lambda distance: jnp.logaddexp(*_log_tails(mixture.radial, distance, jnp))
+        )(jnp.sum(white * white))
+        value, slope = mixture.heights[index] + radial, times(whitener.T, 2 * steepness * white)
+        higher, ratio = value > top, jnp.exp(-jnp.abs(value - top))
+        old, new = jnp.where(higher, ratio, 1), jnp.where(higher, 1, ratio)
+        return jnp.maximum(top, value), old * total + new, old * gradient + new * slope
+
+    start = jnp.array(-jnp.inf, point.dtype), jnp.ones((), point.dtype), jnp.zeros_like(point)
+    top, total, gradient = jax.lax.fori_loop(0, mixture.used, add, start)
+    return jnp.where(mixture.used > 0, top + jnp.log(total), 0), gradient / total

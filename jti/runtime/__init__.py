@@ -1,0 +1,1 @@
+"""Compiled programs, the devices that run them, and their budget."""

@@ -1,0 +1,100 @@
+"""States with their terms, and the evaluation that produces them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jti.model.density import Data, Density
+from jti.references.mixture import PackedMixture, log_density_and_gradient
+from jti.support.errors import ModelError
+
+# Users write -1e30 and below to mean zero likelihood.
+SENTINEL = -0.99e30
+
+
+class Particles(NamedTuple):
+    """States, their three terms, and for a continuous state each term's gradient."""
+
+    state: Any
+    terms: Any
+    gradients: Any
+
+    def take(self, index: Any) -> Particles:
+        return jax.tree.map(lambda leaf: leaf[index], self)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a compiled program depends on, apart from shapes."""
+
+    density: Density
+    kernel: str
+    width: int  # chains in a group, unless a ladder needs more
+    block: int  # the most chains whose intermediate arrays fit in memory together
+
+    @property
+    def uses_gradients(self) -> bool:
+        return self.kernel in ("hmc", "nuts")
+
+    def over_chains(self, function: Callable[..., Any], *batches: Any) -> Any:
+        if len(jax.tree.leaves(batches)[0]) <= self.block:
+            return jax.vmap(function)(*batches)
+        return jax.lax.map(lambda row: function(*row), batches, batch_size=self.block)
+
+
+class Context(NamedTuple):
+    """The arrays that all chains share. The last three are None for a model's own kernel."""
+
+    data: Data
+    with_likelihood: Any
+    reference: PackedMixture | None
+    basis: Any
+    whitener: Any
+
+
+@partial(jax.jit, static_argnums=0)  # so that the programs share one trace
+def evaluate_raw(plan: Plan, context: Context, state: Any) -> Particles:
+    """One state's terms and gradients, exactly as the model returns them."""
+    density = plan.density
+
+    def term(function: Callable[..., Any]) -> tuple[Any, Any]:
+        if plan.uses_gradients:
+            try:
+                return jax.value_and_grad(lambda point: function(context.data, point))(state)
+            except (ValueError, NotImplementedError) as error:  # the function itself has traced
+                advice = "JAX cannot differentiate this model. Pass kernel='random_walk'."
+                raise ModelError(f"{advice} JAX says: {error}") from error
+        return function(context.data, state), jnp.zeros_like(state) if density.continuous else None
+
+    prior = term(density.log_prior)
+    nothing = jax.tree.map(jnp.zeros_like, prior)
+    likelihood = jax.lax.cond(
+        context.with_likelihood, lambda: term(density.log_likelihood), lambda: nothing
+    )
+    reference = nothing
+    if density.untransformed_prior:
+        reference = term(density.log_prior_of_values)
+    elif context.reference:
+        reference = log_density_and_gradient(context.reference, state)
+    values, gradients = zip(prior, likelihood, reference)
+    return Particles(state, jnp.stack(values), jnp.stack(gradients) if density.continuous else None)
+
+
+def cleaned(particles: Particles, xp: Any = jnp) -> Particles:
+    """Gives zero likelihood to sentinels, to overflow and to states outside the prior."""
+    terms = particles.terms
+    usable = ((terms > SENTINEL) & (terms < np.inf)).all(-1, keepdims=True)
+    return particles._replace(
+        terms=xp.where(usable, terms, xp.asarray([-np.inf, -np.inf, 0], terms.dtype))
+    )
+
+
+def evaluate(plan: Plan, context: Context, state: Any) -> Particles:
+    return cleaned(evaluate_raw(plan, context, state))

@@ -1,1 +1,0 @@
-"""The compiled batch of chains, its kernels and its tuning."""

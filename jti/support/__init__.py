@@ -1,0 +1,1 @@
+"""Errors, files, optional dependencies and validation. The apps may use all of it."""

@@ -1,0 +1,1 @@
+"""Paths, ladders, kernels and the legs that they make."""

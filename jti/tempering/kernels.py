@@ -1,0 +1,119 @@
+"""The built-in kernels: BlackJAX's HMC, NUTS and random walk, on one rung's density."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jti.model.kernel import StepInfo, Terms, Tuning, weigh
+from jti.references.gaussian import times
+from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate
+
+MAX_DOUBLINGS = 6
+TARGET_ACCEPTANCE = {"hmc": 0.8, "nuts": 0.8, "random_walk": 0.35}
+
+
+class Metric(NamedTuple):
+    """A rung's shape along each vector of the shared basis.
+
+    `drift + stretch * (z - centre)` is the velocity at which the rung's mass moves as β rises.
+    Stein's identity turns that field into a control variate for the integrand.
+    """
+
+    scale: Any
+    centre: Any
+    drift: Any
+    stretch: Any
+
+
+def step(
+    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+) -> tuple[Particles, StepInfo]:
+    """Moves one chain with the model's own kernel or a built-in one."""
+    dtype = plan.density.dtype
+    if plan.density.step:
+        state, terms, info = plan.density.step(
+            context.data, key, particle.state, Terms(*weights), tuning
+        )
+        particle = cleaned(Particles(state, jnp.array(terms, dtype), None))
+    else:
+        move = _hamiltonian if plan.uses_gradients else _random_walk
+        particle, info = move(plan, context, key, particle, weights, tuning)
+    return particle, StepInfo(*(jnp.asarray(value, dtype) for value in info))
+
+
+def _hamiltonian(
+    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+) -> tuple[Particles, StepInfo]:
+    # Importing BlackJAX starts the JAX backend, which `import jti` must not do.
+    from blackjax.mcmc import hmc, integrators, nuts
+
+    metric = tuning.metric
+
+    def score(point: Particles) -> Any:
+        return times(context.basis.T, weigh(weights, point.gradients))
+
+    # BlackJAX never looks inside `logdensity_grad`. Carrying each term's gradient there saves
+    # evaluating the model again for the integrand, and again after every swap.
+    def leapfrog(state: Any, size: Any) -> Any:
+        size = size * metric.scale
+        momentum = state.momentum + size / 2 * state.logdensity_grad[0]
+        point = evaluate(plan, context, state.position + times(context.basis, size * momentum))
+        force = score(point)
+        return integrators.IntegratorState(
+            point.state,
+            momentum + size / 2 * force,
+            weigh(weights, point.terms),
+            (force, point._replace(state=None)),
+        )
+
+    algorithm = nuts if plan.kernel == "nuts" else hmc
+    end, info = algorithm.build_kernel(lambda *_: leapfrog)(
+        key,
+        hmc.HMCState(
+            particle.state,
+            weigh(weights, particle.terms),
+            (score(particle), particle._replace(state=None)),
+        ),
+        None,
+        tuning.step_size,
+        jnp.ones_like(particle.state),
+        MAX_DOUBLINGS if plan.kernel == "nuts" else tuning.num_steps,
+    )
+    force, point = end.logdensity_grad
+    velocity = metric.drift + metric.stretch * (
+        times(context.whitener, end.position) - metric.centre
+    )
+    # A step into zero likelihood is an ordinary rejection, not a fault of the integrator.
+    divergent = info.is_divergent & jnp.isfinite(info.energy)
+    if plan.kernel == "nuts":  # its energy is the chosen state's, which hides such a step
+        divergent &= info.acceptance_rate < 0.1
+    control = jnp.sum(velocity * force + metric.stretch)
+    report = StepInfo(info.acceptance_rate, info.num_integration_steps, divergent, control)
+    return point._replace(state=end.position), report
+
+
+def _random_walk(
+    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+) -> tuple[Particles, StepInfo]:
+    from blackjax.mcmc import random_walk
+
+    def propose(key: Any, point: Particles) -> Particles:
+        noise = jax.random.normal(key, point.state.shape, point.state.dtype)
+        move = times(context.basis, tuning.step_size * tuning.metric.scale * noise)
+        return evaluate(plan, context, point.state + move)
+
+    def log_density(point: Particles) -> Any:
+        return weigh(weights, point.terms)
+
+    def once(index: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, info = random_walk.build_rmh()(
+            jax.random.fold_in(key, index), carry[0], log_density, propose
+        )
+        return state, carry[1] + info.acceptance_rate
+
+    start = random_walk.init(particle, log_density), jnp.zeros_like(tuning.step_size)
+    end, accepted = jax.lax.fori_loop(0, tuning.num_steps, once, start)
+    return end.position, StepInfo(accepted / tuning.num_steps, tuning.num_steps)
