@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,16 +17,21 @@ from jti.model.definition import Model, Prior
 from jti.support.errors import ModelError
 
 
+def _uniform(normal: jax.Array) -> jax.Array:
+    """Short of 0 and 1, where a transform is infinite. A posterior that leans there is refused."""
+    limits = jnp.finfo(normal.dtype)
+    return jnp.clip(ndtr(normal), limits.tiny, 1 - limits.epsneg)
+
+
 @dataclass(frozen=True)
 class _OnCube:
     """A function of the transformed cube, as a function of standard normal variables."""
 
     transform: Callable[[Any], Any]
-    traced_once: Callable[[Any], Any] = field(compare=False)
     function: Callable[[Any], Any] | None = None
 
     def __call__(self, normal: Any, ndim: int) -> Any:
-        params = self.traced_once(normal)
+        params = self.transform(_uniform(normal))
         return self.function(params) if self.function else params
 
 
@@ -61,9 +66,8 @@ def from_unit_cube(
     """
     if not isinstance(ndim, numbers.Integral) or int(ndim) < 1:
         raise ValueError(f"ndim must be a positive integer, not {ndim!r}.")
-    traced = jax.jit(lambda normal: prior_transform(ndtr(normal)))
-    report = _OnCube(prior_transform, traced)
+    report = _OnCube(prior_transform)
     prior = Prior(
         _log_prob, _sample, normalized=True, report=report, log_jacobian=_LogJacobian(report)
     )
-    return Model(prior, _OnCube(prior_transform, traced, log_likelihood), (int(ndim),))
+    return Model(prior, _OnCube(prior_transform, log_likelihood), (int(ndim),))

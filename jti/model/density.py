@@ -20,6 +20,8 @@ from jti.model.definition import Model, Prior
 from jti.model.distributions import IndependentPrior, leaf_names
 from jti.model.fingerprint import fingerprint
 from jti.model.kernel import Kernel, Terms, Tuning
+from jti.model.solvers import failures_as_nan
+from jti.model.tracing import one_model
 from jti.support.errors import ModelError
 
 
@@ -130,7 +132,7 @@ class _Tracer:
             return function(*jax.tree.unflatten(self.structure, leaves), *inputs)
 
         try:
-            with jax.default_matmul_precision("highest"):
+            with jax.default_matmul_precision("highest"), failures_as_nan():
                 jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(self.data.leaves, inputs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise ModelError(
@@ -141,6 +143,7 @@ class _Tracer:
         return Function(name, (fingerprint(jaxpr), jax.tree.structure(outputs)), jaxpr, outputs)
 
 
+@one_model()
 def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tuple[Density, Data]:
     """Splits a model into code and arrays, refusing what tracing alone shows to be wrong."""
     if not isinstance(model, Model):

@@ -7,14 +7,13 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
 from jti.estimators.guarded import Estimate
 from jti.estimators.series import autocorrelation_time
+from jti.results.arviz import to_arviz
 from jti.support import storage
 from jti.support.errors import Problem
-from jti.support.extras import require
 from jti.support.tables import html_table, text_table
 
 
@@ -122,20 +121,7 @@ class Result:
         """The posterior as ArviZ's `InferenceData` or, from ArviZ 1.0, a `DataTree`."""
         if self.draws is None:
             raise ValueError("This result holds no draws.")
-        arviz = require("arviz", "arviz")
-        # Many short chains are joined end to end into four, the layout that ArviZ expects.
-        chains = 4 if self.chains % 4 == 0 else self.chains
-        posterior = {
-            jax.tree_util.keystr(path, simple=True, separator=".") or "x": (
-                leaf.reshape(-1, self.chains, *leaf.shape[1:])
-                .swapaxes(0, 1)
-                .reshape(chains, -1, *leaf.shape[1:])
-            )
-            for path, leaf in jax.tree.leaves_with_path(self.draws)
-        }
-        if arviz.__version__.startswith("0."):
-            return arviz.from_dict(posterior=posterior)
-        return arviz.from_dict({"posterior": posterior})
+        return to_arviz(self.draws, self.chains)
 
     def _table(self) -> list[list[str]]:
         verdict = "reliable" if self.reliable else "NOT RELIABLE"

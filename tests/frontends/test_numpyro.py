@@ -216,19 +216,11 @@ def one_site(distribution):
         (numpyro.handlers.scale(one_site(dist.Normal(0, 1)), 2.0), "'x' is scaled"),
         (one_site(dist.Poisson(1.0)), "'x' is discrete"),
         (lambda: np.exp(one_site(dist.Normal(0, 1))()), "NumPy"),
-        (lambda: None, "no continuous latent"),
+        (one_site(dist.Normal(0, 1).mask(False)), "observe them with obs_mask"),
+        (one_site(dist.Bernoulli(0.5).mask(False)), "discrete latent 'x' is masked"),
+        (one_site(dist.DiscreteUniform(0, np.array([2, 3]))), "'x' cannot be summed out"),
     ],
 )
 def test_refusals_name_the_site(model, message):
     with pytest.raises(jti.ModelError, match=message):
         jti.from_numpyro(model)
-
-
-def test_a_prior_that_depends_on_an_enumerated_site_is_refused(key):
-    pytest.importorskip("funsor")
-
-    def model():
-        numpyro.sample("x", dist.Normal(3.0 * numpyro.sample("on", dist.Bernoulli(0.5)), 1))
-
-    with pytest.raises(jti.ModelError, match="'x' depends on a discrete latent"):
-        jti.evidence(key, jti.from_numpyro(model))

@@ -72,7 +72,30 @@ def test_models_run_unchanged(build, key, assert_right):
 
 @pytest.mark.parametrize(
     ("build", "message"),
-    [(lambda: pm.Flat("x"), "'x' is improper"), (lambda: pm.Poisson("n", 1), "'n' is discrete")],
+    [
+        (lambda: pm.Flat("x"), "'x' is improper"),
+        (lambda: pm.Normal("y", pm.Poisson("n", 1), observed=1), "'n' is discrete"),
+        (lambda: pm.CustomDist("x", logp=lambda x: -(x**2)), "'x' has no sampler"),
+        (
+            lambda: pm.Normal(
+                "y", pm.Normal("x"), observed=pm.Minibatch(np.zeros(9), batch_size=3)
+            ),
+            "'y' sees a random part",
+        ),
+        (
+            lambda: pm.Normal("y", pm.Normal("x"), observed=np.zeros(3), total_size=9),
+            "'y' is scaled by total_size",
+        ),
+        (
+            lambda: pm.MvNormal("y", pm.Normal("x", shape=2), np.eye(2), observed=[1, np.nan]),
+            "'y_unobserved' is partly imputed",
+        ),
+        (lambda: pm.GaussianRandomWalk("x", init_dist=pm.Flat.dist(), steps=2), "'x' is improper"),
+        (
+            lambda: pm.Mixture("x", [0.5, 0.5], [pm.Normal.dist(), pm.DiracDelta.dist(0.0)]),
+            "'x' has a point mass",
+        ),
+    ],
 )
 def test_refusals_name_the_variable(build, message):
     with pm.Model() as model:

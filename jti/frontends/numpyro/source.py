@@ -1,0 +1,151 @@
+"""A NumPyro model as functions of its continuous latents, on unconstrained scales."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jti.frontends.assembly import Values
+from jti.frontends.numpyro.discrete import Elimination, joint_domains
+from jti.frontends.numpyro.replay import (
+    Position,
+    Site,
+    Trace,
+    is_discrete,
+    is_latent,
+    is_note,
+    note,
+    notes,
+    replay,
+)
+from jti.model import scoring
+from jti.model.coordinates import chart_of
+from jti.model.families import is_normalized
+from jti.model.summing import draw_assignment, key_of, sum_out
+from jti.support.errors import ModelError
+
+
+def _entry(values: Values, site: Site, position: Position) -> Array:
+    if site["name"] not in values:
+        raise ModelError(
+            f"There is no value for the site {site['name']!r}. If a scope around its scan renames "
+            "it, move the scope inside the scan."
+        )
+    return values[site["name"]][position] if position else values[site["name"]]
+
+
+def _total(trace: Trace) -> Array:
+    return sum(map(jnp.sum, notes(trace).values()), jnp.zeros(()))
+
+
+def _log_likelihood(trace: Trace) -> Array:
+    total = jnp.zeros(())
+    for site in trace.values():
+        if site["type"] == "sample" and site["is_observed"]:
+            scale = 1.0 if site["scale"] is None else site["scale"]
+            total += jnp.sum(scale * scoring.log_prob(site["fn"], site["value"]))
+    return total
+
+
+class NumPyroSource:
+    """`inputs` is the model's `(args, kwargs)`, or nothing if they are bound to `function`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.normalized: bool | None = None
+
+    def _model(self, args: tuple[Any, ...] = (), kwargs: Any = None) -> Callable[[], Any]:
+        return lambda: self.function(*args, **(kwargs or {}))
+
+    def survey(self, *inputs: Any) -> None:
+        trace = self._forward(jax.random.key(0), inputs)
+        if any(is_latent(site) and is_discrete(site) for site in trace.values()):
+            self.terms(notes(trace), *inputs)
+
+    def _forward(self, key: Array, inputs: tuple[Any, ...]) -> Trace:
+        verified = []
+
+        def draw(site: Site, _: Position) -> Array | None:
+            if is_discrete(site):
+                return None
+            verified.append(is_normalized(site["fn"]))
+            chart = chart_of(site["fn"])
+            free = chart.draw(site["kwargs"]["rng_key"], site["fn"].batch_shape)
+            note(site, free)
+            return chart.value(free)
+
+        trace = replay(self._model(*inputs), draw, key)
+        if self.normalized is None:
+            self.normalized = all(verified)
+        if self.normalized and not all(verified):
+            raise ModelError("The model's priors have changed family. Call from_numpyro again.")
+        return trace
+
+    def sample(self, key: Array, *inputs: Any) -> Values:
+        return notes(self._forward(key, inputs))
+
+    def _at(
+        self, free: Values, inputs: tuple[Any, ...], jacobian: bool, assignment: Values
+    ) -> Trace:
+        """The trace, with each log prior as a note. Unassigned discrete sites are arbitrary."""
+
+        def score(site: Site, position: Position) -> Array | None:
+            if is_discrete(site):
+                if site["name"] not in assignment:
+                    return None
+                value = _entry(assignment, site, position)
+                note(site, scoring.log_prob(site["fn"], value))
+                return value
+            # A support can depend on other latents, so each chart is made during the replay.
+            chart, point = chart_of(site["fn"]), _entry(free, site, position)
+            value = chart.value(point)
+            note(site, chart.log_density(point) if jacobian else site["fn"].log_prob(value))
+            return value
+
+        return replay(self._model(*inputs), score)
+
+    def _joint(
+        self, free: Values, inputs: tuple[Any, ...], jacobian: bool, assignment: Values
+    ) -> tuple[Array, Array]:
+        trace = self._at(free, inputs, jacobian, assignment)
+        return _total(trace), _log_likelihood(trace)
+
+    def terms(self, free: Values, *inputs: Any, jacobian: bool = True) -> tuple[Array, Array]:
+        trace = self._at(free, inputs, jacobian, {})
+        domains = joint_domains(trace)
+        if domains is None:
+            return _total(trace), Elimination(self._model(*inputs), trace).log_likelihood()
+        if domains:
+            return sum_out(partial(self._joint, free, inputs, jacobian), domains)
+        return _total(trace), _log_likelihood(trace)
+
+    def report(self, free: Values, *inputs: Any) -> Values:
+        trace = self._at(free, inputs, True, {})
+        domains = joint_domains(trace)
+        if domains is None:
+            return {name: trace[name]["value"] for name in notes(trace)}
+        if domains:
+            joint = partial(self._joint, free, inputs, True)
+            trace = self._at(free, inputs, True, draw_assignment(key_of(free), joint, domains))
+        return {
+            name: site["value"]
+            for name, site in trace.items()
+            if is_latent(site) or (site["type"] == "deterministic" and not is_note(name))
+        }
+
+    def reported_log_prob(self, draw: Values, *inputs: Any) -> Array:
+        def score(site: Site, position: Position) -> Array | None:
+            if site["name"] not in draw:
+                if is_discrete(site):
+                    return None
+                raise ModelError(f"The draws have no site {site['name']!r}.")
+            value = _entry(draw, site, position)
+            note(site, scoring.log_prob_of_draw(site["fn"], value))
+            return value
+
+        return _total(replay(self._model(*inputs), score))
