@@ -13,20 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jti.checks.model import check_kernel_terms, checked_prior_draws
+from jti.checks.densities import check_kernel_terms
 from jti.engine.options import Options
-from jti.engine.rounds import PRIOR_DRAWS
-from jti.engine.run import new_sampler
+from jti.engine.survey import PRIOR_DRAWS, compile_ahead, new_sampler, survey
 from jti.model.definition import Model
-from jti.modes.search import begin_search
+from jti.modes.climb import climb_from
 from jti.results.progress import Progress
-from jti.runtime.devices import single_threaded_blas
+from jti.runtime.blas import single_threaded_blas
 from jti.runtime.particles import Particles
 from jti.support.errors import ModelError
 from jti.support.tables import text_table
 from jti.support.trees import concatenate
 from jti.tempering import tuning
-from jti.tempering.difference_moves import leap
+from jti.tempering.difference_moves import move_by_differences
 from jti.tempering.ladder import effective_share, next_beta
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
@@ -118,10 +117,13 @@ def anneal(
         _require_count("chains", chains, MIN_CONTINUOUS_CHAINS if continuous else 1)
     _require_schedule(schedule)
     sampler, _ = new_sampler(key, model, options, annealing=True, chains=chains)
-    path = _Cooling(transformed=continuous)
     with Progress(progress) as display, single_threaded_blas():
         display.show(lambda: "jti: compiling")
-        draws = _survey(sampler, model)
+        if continuous:
+            compile_ahead(sampler, ranking=False)
+        count = max(sampler.population, PRIOR_DRAWS * continuous)
+        draws, atlas, _ = survey(sampler, model, count, 1.0)
+        path = _Cooling(atlas and atlas.basis, transformed=continuous)
         betas = _betas(schedule, steps, draws)
         best = at_one = path.best(draws)
         trace = []
@@ -139,7 +141,7 @@ def anneal(
             best = _polished(sampler, path, best, particles)
         state = jax.tree.map(lambda leaf: leaf[0], sampler.report(best.state))
     height, seconds = float(path.heights(best)[0]), time.monotonic() - began
-    return Annealed(state, height, betas, np.array(trace), sampler.evaluations, seconds)
+    return Annealed(state, height, betas, np.array(trace), sampler.budget.evaluations, seconds)
 
 
 def _require_count(name: str, value: Any, least: int) -> None:
@@ -160,19 +162,10 @@ def _require_schedule(schedule: Any) -> None:
         )
 
 
-def _survey(sampler: Sampler, model: Model) -> Particles:
-    if model.kernel:
-        return checked_prior_draws(sampler, model, sampler.population)[0]
-    sampler.compile_ahead(sifting=False)
-    draws, _ = checked_prior_draws(sampler, model, max(sampler.population, PRIOR_DRAWS))
-    begin_search(sampler, draws, 1.0)  # for its basis, in which correlations vanish
-    return draws
-
-
 def _betas(schedule: Any, steps: int, draws: Particles) -> np.ndarray:
     if not isinstance(schedule, str):
         return np.array(schedule, float)
-    hottest = min(next_beta(0.0, draws.terms[:, 1], 0.7, 0.7), 0.5)
+    hottest = min(next_beta(0.0, draws.log_likelihood, 0.7, 0.7), 0.5)
     warm = np.geomspace(hottest, 1, steps // 2, endpoint=False)
     later = np.arange(steps - len(warm))
     if schedule == "geometric":
@@ -184,7 +177,7 @@ def _cool(
     sampler: Sampler, path: _Cooling, draws: Particles, betas: np.ndarray
 ) -> Iterator[Particles]:
     """The population after each β. Chains are resampled when their weights grow uneven."""
-    particles = draws = draws.take(np.isfinite(draws.terms[:, 0]))
+    particles = draws = draws.usable()
     log_weights, previous = np.zeros(len(draws.terms)), path.start
     step_size, metric = tuning.first_step_size(sampler), None
     longest = 0.9 if path.transformed else math.inf
@@ -198,7 +191,7 @@ def _cool(
         particles, acceptance = move_population(sampler, path, beta, particles, step_size, metric)
         step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=longest))
         for _ in range(LEAPS if path.transformed else 0):
-            particles = leap(sampler, weights, particles, draws.state)
+            particles = move_by_differences(sampler, weights, particles, draws.state)
         yield particles
 
 
@@ -217,5 +210,5 @@ def _require_bounded(sampler: Sampler, path: _Cooling, at_one: Particles, best: 
 def _polished(sampler: Sampler, path: _Cooling, best: Particles, particles: Particles) -> Particles:
     starts = concatenate([best, particles]).state[: sampler.plan.width // 4]
     scale = np.maximum(particles.state.std(0), 1e-9 * (1 + np.abs(starts[0])))
-    ends = sampler.climb(starts, np.tile(COLDEST * path.whole, (len(starts), 1)), scale)
+    ends = climb_from(sampler, starts, np.tile(COLDEST * path.whole, (len(starts), 1)), scale)[0]
     return path.best(best, sampler.evaluate(ends))

@@ -11,18 +11,21 @@ import jax
 import numpy as np
 
 from jti.api.evidence import finish
-from jti.engine import laplace_stack as screen
+from jti.checks.densities import plain_evaluation_problems
+from jti.engine import laplace_stack
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.estimators.ratios import log_mean_exp
 from jti.model.definition import Model
 from jti.model.density import matching_leaves
-from jti.modes.search import sifting_draws
+from jti.modes.surprise import lay_lanes, points_to_rank
 from jti.references.fitting import mixture_of
 from jti.references.gaussian import Gaussian
 from jti.results.progress import Progress
 from jti.results.result import Result
-from jti.runtime.devices import Program, single_threaded_blas
+from jti.runtime.blas import single_threaded_blas
+from jti.runtime.devices import Program
+from jti.runtime.particles import SENTINEL, Particles
 from jti.support.errors import ModelError, Problem
 from jti.tempering.ladder import effective_share
 from jti.tempering.walk import resample
@@ -54,7 +57,11 @@ def evidence_batch(
     first = Run(key, models[0], settings)
     leaves = matching_leaves(models, settings.dtype)
     density, results = first.sampler.density, {}
-    plain = settings == Options(settings.tolerance)
+    plain = all(
+        np.array_equal(value, getattr(Options, name))
+        for name, value in options.items()
+        if name != "tolerance"
+    )
     with Progress(progress) as display:
         if (
             plain
@@ -82,7 +89,9 @@ class _Stack:
     def __init__(self, run: Run, leaves: list[list[np.ndarray]], display: Progress) -> None:
         self.sampler, self.tolerance = run.sampler, run.options.tolerance
         self.leaves, self.display = leaves, display
-        self.rounds = math.ceil(sifting_draws(self.sampler.plan) / screen.LANES)
+        self.rounds = math.ceil(
+            points_to_rank(self.sampler.plan, 1, math.inf) / laplace_stack.LANES
+        )
         size = self.sampler.density.size
         self.standard = mixture_of([Gaussian(np.zeros(size), np.ones(size))], np.ones(1))
 
@@ -96,8 +105,11 @@ class _Stack:
 
     def _settle(self, members: np.ndarray) -> dict[int, Result]:
         began, rng = time.monotonic(), self.sampler.rng
-        seeds = rng.integers(2**32, size=(len(members), 2), dtype=np.uint32)
-        survey = self._map(screen.survey_stack, members, seeds, np.int32(self.rounds))
+        seeds = self.sampler.seeds(len(members))
+        lanes = self.sampler.floats(lay_lanes(rng, laplace_stack.LANES, laplace_stack.PRIOR_DRAWS))
+        survey = self._map(
+            laplace_stack.survey_stack, members, seeds, *lanes, np.int32(self.rounds)
+        )
         members, survey = (
             members[survey.single_mode],
             jax.tree.map(lambda leaf: leaf[survey.single_mode], survey),
@@ -116,10 +128,14 @@ class _Stack:
                 len(rows), DRAWS, -1
             )
             states = survey.mean[rows, None] + white @ survey.factor[rows].swapaxes(1, 2)
-            drawn = self._map(screen.evaluate_stack, members[rows], states)
-            drawn = drawn - self._log_reference(white) + volumes[rows, None]
+            terms = self._map(laplace_stack.evaluate_stack, members[rows], states)
+            drawn = terms.sum(-1) - self._log_reference(white) + volumes[rows, None]
             unfinished = []
-            for row, new, points in zip(rows, drawn, states):
+            for row, new, points, own_terms in zip(rows, drawn, states, terms):
+                # A full run judges whether a failure of the model can matter.
+                if not (new < np.inf).all():
+                    continue
+                new = np.where(new > SENTINEL, new, -np.inf)
                 weights[row].append(new)
                 pooled = np.concatenate(weights[row])
                 value = float(log_mean_exp(pooled))
@@ -129,19 +145,16 @@ class _Stack:
                 error = float(pairs.std(ddof=1)) / math.sqrt(len(pairs))
                 if error > self.tolerance or len(weights[row]) < 2:
                     unfinished.append(row)
-                else:
-                    passed[members[row]] = (
-                        value,
-                        error,
-                        points[resample(rng, new, DRAWS // 2)],
-                        len(pooled),
-                    )
+                    continue
+                chosen = resample(rng, new, DRAWS // 2)
+                if self._is_sound(members[row], Particles(points, own_terms, None).take(chosen)):
+                    passed[members[row]] = value, error, points[chosen], len(pooled)
             if len(rows := np.array(unfinished, int)) == 0:
                 break
         if not passed:
             return {}
         draws = self._map(
-            screen.report_stack,
+            laplace_stack.report_stack,
             np.array(list(passed)),
             np.stack([found[2] for found in passed.values()]),
         )
@@ -154,13 +167,18 @@ class _Stack:
                 draws=jax.tree.map(lambda leaf, row=row: leaf[row], draws),
                 chains=1,
                 leading_leg="reference",
-                search_starts=2 * screen.CLIMBS,
+                search_starts=2 * laplace_stack.CLIMBS,
                 modes_found=1,
-                evaluations=screen.SURVEY_COST + self.rounds * screen.LANES + count,
+                evaluations=laplace_stack.SURVEY_COST + self.rounds * laplace_stack.LANES + count,
                 seconds=seconds,
             )
             for row, (member, (value, error, _, count)) in enumerate(passed.items())
         }
+
+    def _is_sound(self, member: int, draws: Particles) -> bool:
+        """Whether a model passes the checks that a full run makes at posterior draws."""
+        data = self.sampler.data._replace(leaves=self.leaves[member])
+        return not plain_evaluation_problems(self.sampler, data, draws)
 
     def _log_reference(self, white: np.ndarray) -> np.ndarray:
         distances = np.einsum("...i,...i", white, white)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jti.checks import convergence as diagnostics
+from jti.checks.convergence import series_problems
 from jti.engine.checkpoint import Checkpoint
 from jti.engine.options import Options
 from jti.engine.run import Run
@@ -65,16 +65,20 @@ def evidence(
         tolerance, kernel, ladder, path, search, max_evaluations, max_seconds, precision
     )
     with Progress(progress) as display:
+        display.show(lambda: "jti: compiling")
         result = finish(Run(key, model, options), display, checkpoint)
     return checked(result, throw)
 
 
 def finish(
-    run: Run, display: Progress, checkpoint: str | os.PathLike[str] | None = None, label: str = ""
+    run: Run,
+    display: Progress,
+    checkpoint: str | os.PathLike[str] | None = None,
+    label: str = "jti",
 ) -> Result:
     """Advances a run until it needs no more work or has no more budget."""
     store = None if checkpoint is None else Checkpoint(checkpoint, run)
-    display.follow(run, label)
+    run.sampler.budget.on_progress = lambda: display.show(lambda: f"{label}: {run.describe()}")
     while run.advance():
         if store:
             store.write()
@@ -110,6 +114,6 @@ def integrate(betas: Any, log_likelihoods: Any, *, throw: bool = True) -> Result
     found = estimate(betas, series[0], series[1:])
     ess = effective_sizes(np.maximum(series, series[np.isfinite(series)].min()))
     leg = summarize_leg(betas, found, ess, np.full(len(betas) - 1, np.nan), 0)
-    problems = tuple(diagnostics.series_problems("prior", betas, found, *series.shape[1:]))
+    problems = tuple(series_problems("prior", betas, found, *series.shape[1:]))
     errors = found.monte_carlo_error, found.quadrature_error
     return checked(Result(found.value, *errors, problems, legs={"prior": leg}), throw)

@@ -1,4 +1,4 @@
-"""The checks behind `Result.reliable`."""
+"""The checks that a leg must pass by itself."""
 
 from __future__ import annotations
 
@@ -6,110 +6,115 @@ import math
 
 import numpy as np
 
-from jti.estimators.guarded import Estimate
+from jti.checks import thresholds
+from jti.checks.agreement import importance_floor
+from jti.checks.parameters import Parameters
+from jti.checks.problems import MORE, REPARAMETERISE
+from jti.estimators.guarded import Discrepancy, Estimate
+from jti.estimators.mixing import chance_of_drift, normal_scores, r_hat
+from jti.estimators.ratios import pareto_k
 from jti.support.errors import Problem
 from jti.tempering.leg import Leg
-
-MIN_ROUND_TRIPS = 30
-MIN_OVERLAPPING_DRAWS = 50
-MAX_REJECTION = 0.9
-MAX_DIVERGENT_SHARE = 0.05
-_MORE = "Raise max_evaluations"
-
-UNFINISHED = Problem(
-    "unfinished",
-    "The budget ended before every leg had been sampled and checked.",
-    "Raise max_evaluations or max_seconds.",
-)
 
 
 def series_problems(
     name: str, betas: np.ndarray, estimate: Estimate, sweeps: int, chains: int
 ) -> list[Problem]:
-    """What the draws alone can show, whichever sampler made them."""
+    """What the integrand's draws alone can show, whichever sampler made them."""
     problems = []
+
+    def is_real(found: Discrepancy) -> bool:
+        return abs(found.value) > thresholds.ALARM * found.error + estimate.std_error / 2 + 1e-6
+
     worst = int(np.argmin(estimate.overlap))
-    if estimate.overlap[worst] * sweeps * chains < MIN_OVERLAPPING_DRAWS:
-        problems.append(
-            Problem(
-                "ladder too coarse",
-                f"On the {name} leg, draws at β = {betas[worst]:.3g} and {betas[worst + 1]:.3g} "
-                "barely overlap, so neither the FHW rule nor the ratios can be trusted there.",
-                "Add rungs between them, or make more draws.",
-            )
+    if estimate.overlap[worst] * sweeps * chains < thresholds.MIN_OVERLAPPING_DRAWS:
+        detail = (
+            f"On the {name} leg, draws at β = {betas[worst]:.3g} and {betas[worst + 1]:.3g} "
+            "barely overlap, so neither the FHW rule nor the ratios can be trusted there."
         )
-    if sweeps < estimate.autocorrelation * max(3, 60 / chains):
-        problems.append(
-            Problem(
-                "chains disagree",
-                f"On the {name} leg, chains keep their differences for about "
-                f"{estimate.autocorrelation:.0f} of their {sweeps} sweeps.",
-                "Run for longer, or reparameterise (non-centred, for a hierarchy).",
-            )
+        advice = "Add rungs between them, or make more draws."
+        problems.append(Problem("ladder too coarse", detail, advice))
+    times = max(
+        thresholds.MIN_AUTOCORRELATION_TIMES, thresholds.MIN_POOLED_AUTOCORRELATION_TIMES / chains
+    )
+    if sweeps < estimate.autocorrelation * times:
+        detail = (
+            f"On the {name} leg, chains keep their differences for about "
+            f"{estimate.autocorrelation:.0f} of their {sweeps} sweeps."
         )
+        problems.append(Problem("chains disagree", detail, REPARAMETERISE))
+    if is_real(estimate.drift):
+        detail = (
+            f"On the {name} leg, the estimate moves by {estimate.drift.value:+.2g} from the first "
+            "half of the sweeps to the second."
+        )
+        problems.append(Problem("drift", detail, f"{MORE}."))
+    if is_real(estimate.imbalance):
+        detail = (
+            f"On the {name} leg, two bridges between the same rungs differ by "
+            f"{abs(estimate.imbalance.value):.2g}, so some draws are not from their rung."
+        )
+        advice = f"{MORE}. If the kernel is your own, check that it keeps each rung's density."
+        problems.append(Problem("rungs inconsistent", detail, advice))
     return problems
 
 
-def leg_problems(name: str, leg: Leg) -> list[Problem]:
+def leg_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem]:
     tally = leg.tally
     problems = series_problems(
         name, np.append(0, leg.betas), leg.estimate(), leg.sweeps, leg.ladders
     )
-    if tally.round_trips < (needed := max(MIN_ROUND_TRIPS, leg.ladders)):
-        problems.append(
-            Problem(
-                "too few round trips",
-                f"On the {name} leg, {tally.round_trips} states travelled from β = 0 to 1, of the "
-                f"{needed} needed.",
-                f"{_MORE}, and leave the ladder to adapt.",
-            )
+    if tally.round_trips < (needed := max(thresholds.MIN_ROUND_TRIPS, leg.ladders)):
+        detail = (
+            f"On the {name} leg, {tally.round_trips} states travelled from β = 0 to 1, of the "
+            f"{needed} needed."
         )
+        advice = f"{MORE}, and leave the ladder to adapt."
+        problems.append(Problem("too few round trips", detail, advice))
     if has_divergences(leg):
-        problems.append(
-            Problem(
-                "divergences",
-                f"On the {name} leg, {tally.divergences} of {leg.sweeps * leg.ladders} moves at "
-                "β = 1 diverged.",
-                f"{_MORE}, or reparameterise (non-centred, for a hierarchy).",
-            )
+        detail = (
+            f"On the {name} leg, {tally.divergences} of {leg.sweeps * leg.ladders} moves at "
+            "β = 1 diverged."
         )
-    return problems
+        problems.append(Problem("divergences", detail, REPARAMETERISE))
+    if has_uneven_weights(leg):
+        detail = f"On the {name} leg, a few exact draws point to mass that the reference lacks."
+        problems.append(Problem("uneven weights", detail, REPARAMETERISE))
+    return problems + mixing_problems(name, leg, parameters)
 
 
 def has_divergences(leg: Leg) -> bool:
-    return leg.tally.divergences > max(MAX_DIVERGENT_SHARE * leg.sweeps * leg.ladders, 5)
+    allowed = thresholds.MAX_DIVERGENT_SHARE * leg.sweeps * leg.ladders
+    return leg.tally.divergences > max(allowed, thresholds.MAX_HARMLESS_DIVERGENCES)
 
 
-def legs_disagree(prior: float, reference: float, error: float) -> Problem:
-    return Problem(
-        "legs disagree",
-        f"The prior leg gives {prior:.3f} and the reference leg {reference:.3f}, with an error of "
-        f"{error:.3f} on the difference. One of them is missing mass.",
-        f"{_MORE} and search.",
+def has_uneven_weights(leg: Leg) -> bool:
+    """Whether a reference's draws have a heavy tail of weights, or outweigh the whole estimate."""
+    if leg.path.reference is None:
+        return False
+    estimate, log_weights = leg.estimate(), leg.betas[0] * leg.base
+    margin = thresholds.ALARM * estimate.std_error + thresholds.SLACK
+    largest = math.exp(log_weights.max() - np.logaddexp.reduce(log_weights))
+    return importance_floor(leg) > estimate.value + margin or (
+        largest > thresholds.MAX_WEIGHT_SHARE and pareto_k(log_weights) > thresholds.MAX_PARETO_K
     )
 
 
-def reference_misses(share: float) -> Problem:
-    return Problem(
-        "reference misses mass",
-        f"{share:.1%} of the prior leg's posterior draws lie where the reference leg never goes.",
-        f"{_MORE}, or pass path='prior'.",
-    )
-
-
-def unchecked(error: float) -> Problem:
-    return Problem(
-        "unfinished",
-        f"The prior leg's error is still {error:.2f}, too wide to show a lost mode.",
-        f"{_MORE}.",
-    )
-
-
-def importance_floor(leg: Leg) -> float:
-    """A value that log Z exceeds almost surely, from the exact draws alone.
-
-    Their mean weight is unbiased for Z however badly the chains mix, so it can run low but is
-    seldom high. Dropping the largest weights guards against a lucky one.
-    """
-    kept = np.sort(leg.base)[:-3]
-    return float(np.logaddexp.reduce(kept) - math.log(len(leg.base)))
+def mixing_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem]:
+    """The ladders' draws at β = 1 must agree on every parameter, and hold steady."""
+    draws = leg.posterior_draws()
+    columns = parameters.columns(draws.state)
+    if len(columns.values) < 4 * leg.ladders:
+        return []  # so short a leg has too few round trips
+    scores = normal_scores(columns.values.reshape(-1, leg.ladders, columns.values.shape[1]))
+    spread, chance = r_hat(scores), chance_of_drift(scores)
+    if spread.max() > thresholds.MAX_R_HAT:
+        detail = (
+            f"On the {name} leg, {columns.name(int(spread.argmax()))} has an R-hat of "
+            f"{spread.max():.2f}."
+        )
+        return [Problem("chains disagree", detail, REPARAMETERISE)]
+    if chance.min() < thresholds.DRIFT_CHANCE / len(chance):
+        detail = f"On the {name} leg, {columns.name(int(chance.argmin()))} is still moving."
+        return [Problem("drift", detail, f"{MORE}.")]
+    return []

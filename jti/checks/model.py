@@ -1,47 +1,84 @@
-"""Refusing, before any long work, a model that has no evidence as written."""
+"""Refusing a model whose densities are undefined where it matters."""
 
 from __future__ import annotations
 
-from typing import Any
+from functools import partial
 
 import jax
 import numpy as np
 
+from jti.checks.thresholds import FAR_FROM_POSTERIOR
 from jti.model.definition import Model
-from jti.model.density import Data, is_traced
-from jti.references.gaussian import robust_scale
+from jti.model.density import is_traced
 from jti.runtime.particles import SENTINEL, Particles, cleaned
 from jti.support.errors import ModelError
 from jti.support.trees import concatenate
-from jti.tempering import tuning
-from jti.tempering.path import Path
 from jti.tempering.sampler import PRIOR_PATH, Sampler
-from jti.tempering.walk import move_population
 
 MAX_PRIOR_DRAWS = 2**17
+FEWEST_USABLE_DRAWS = 32
+_BISECTIONS = 16
+_OVERFLOWING = 300  # an unconstrained value whose exponential, squared, is nearly too large
+# Operations that can fail through no fault of their input's sign: loops, and factorisations.
+_SOLVERS = frozenset(
+    [
+        "while",
+        "scan",
+        "cholesky",
+        "lu",
+        "eigh",
+        "svd",
+        "triangular_solve",
+        "custom_linear_solve",
+        "pure_callback",
+    ]
+)
 
 
-def checked_prior_draws(sampler: Sampler, model: Model, count: int) -> tuple[Particles, int]:
-    """Prior draws that pass the checks, and how many overflowed.
+def checked_prior_draws(sampler: Sampler, model: Model, count: int) -> tuple[Particles, Particles]:
+    """Prior draws with some likelihood among them, and the first `count` as the model gave them.
 
-    Draws of zero likelihood are kept only from the first `count`.
+    Draws of zero likelihood are kept only from those first.
     """
     raw = sampler.evaluate_raw(sampler.draw_prior_states(count))
-    overflowed = _check_prior(sampler, model, raw) + _check_likelihood(
-        sampler, model, raw, "prior draws"
-    )
+    _check_prior(sampler, model, raw)
     draws, tried = cleaned(raw, np), count
-    while (usable := int(np.isfinite(draws.terms[:, 0]).sum())) < 32 and tried < MAX_PRIOR_DRAWS:
+    while (usable := np.isfinite(draws.log_prior).sum()) < FEWEST_USABLE_DRAWS:
         if usable == 0:
             _refuse_nan_data(sampler, model)
+        if tried >= MAX_PRIOR_DRAWS:
+            break
         more = sampler.draw_base(PRIOR_PATH, count)
-        draws, tried = concatenate([draws, more.take(np.isfinite(more.terms[:, 0]))]), tried + count
+        draws, tried = concatenate([draws, more.usable()]), tried + count
     if usable == 0:
+        if _failed(raw).any():
+            raise _refusal(sampler, raw, "prior draws")
         raise ModelError(
             f"The likelihood is zero at all {tried:,} prior draws tried. Check that the data lie "
             "in the likelihood's support, and move hard constraints into the prior."
         )
-    return draws, overflowed
+    return draws, raw
+
+
+def check_failures(
+    sampler: Sampler, model: Model, raw: Particles, sound: Particles, kind: str = "prior draws"
+) -> int:
+    """Counts the states at which the model failed, and refuses it unless they cannot matter.
+
+    `sound` holds states at which it works, with the likeliest known among them.
+    """
+    failed = _failed(raw)
+    if failed.any() and not _is_harmless(sampler, raw.take(failed), sound):
+        _refuse_nan_data(sampler, model)
+        raise _refusal(sampler, raw, kind)
+    return int((failed | ~np.isfinite(raw.log_prior)).sum())
+
+
+def check_near_posterior(sampler: Sampler, model: Model, draws: Particles) -> None:
+    """NaN beside the posterior would cut it short, and prior draws may never have come near."""
+    draws = draws.usable()
+    nearby = draws.state + (np.roll(draws.state, 1, 0) - np.roll(draws.state, 2, 0)) / 2
+    check_failures(sampler, model, sampler.evaluate_raw(nearby), draws, "points near the posterior")
 
 
 def _describe(
@@ -75,158 +112,74 @@ def _refuse_nan_data(sampler: Sampler, model: Model) -> None:
             )
 
 
-def _undefined(raw: Particles) -> np.ndarray:
-    """Draws inside the prior whose likelihood or, where that is not zero, gradient is NaN."""
-    prior, likelihood = raw.terms[:, 0], raw.terms[:, 1]
-    faulty = np.isnan(likelihood)
-    if raw.gradients is not None:
-        faulty |= (likelihood > SENTINEL) & ~np.isfinite(raw.gradients).all((1, 2))
-    return faulty & np.isfinite(prior)
-
-
-def _check_prior(sampler: Sampler, model: Model, raw: Particles) -> int:
-    outside = ~np.isfinite(raw.terms[:, 0])
-    if outside.all() or (outside.any() and not sampler.density.normalized):
+def _check_prior(sampler: Sampler, model: Model, raw: Particles) -> None:
+    outside = ~np.isfinite(raw.log_prior)
+    unexplained = outside
+    if sampler.density.continuous and sampler.density.normalized:
+        unexplained = outside & ~(np.abs(raw.state) > _OVERFLOWING).any(1)
+        unexplained &= np.isnan(raw.state).any(1)
+    if outside.all() or unexplained.any():
         _refuse_nan_data(sampler, model)
         raise ModelError(
             "The prior's log_prob is not finite at its own draws: "
             f"{_describe(sampler, raw, outside)}. Check its parameters, and that sample and "
             "log_prob describe the same distribution."
         )
-    return int(outside.sum())
 
 
-def check_near_posterior(sampler: Sampler, model: Model, draws: Particles) -> None:
-    """NaN beside the posterior would cut it short, and prior draws may never have come near."""
-    states = draws.state[np.isfinite(draws.terms[:, 0])]
-    nearby = states + (np.roll(states, 1, 0) - np.roll(states, 2, 0)) / 2
-    _check_likelihood(sampler, model, sampler.evaluate_raw(nearby), "points near the posterior")
+def _failed(raw: Particles) -> np.ndarray:
+    """Inside the prior, a likelihood of NaN or +∞ or, where it is not zero, such a gradient."""
+    failed = ~(raw.log_likelihood < np.inf)
+    if raw.gradients is not None:
+        failed |= (raw.log_likelihood > SENTINEL) & ~np.isfinite(raw.gradients).all((1, 2))
+    return failed & np.isfinite(raw.log_prior)
 
 
-def _check_likelihood(sampler: Sampler, model: Model, raw: Particles, kind: str) -> int:
-    infinite, undefined = (
-        (raw.terms[:, 1] == np.inf) & np.isfinite(raw.terms[:, 0]),
-        _undefined(raw),
-    )
-    faulty = infinite | undefined
-    if faulty.any() and not _is_overflow(sampler, raw, faulty):
-        _refuse_nan_data(sampler, model)
-        if infinite.any():
-            raise ModelError(
-                f"log_likelihood is +inf at {_describe(sampler, raw, infinite, kind)}."
-            )
-        if (values := np.isnan(raw.terms[:, 1]) & undefined).any():
-            raise ModelError(
-                f"log_likelihood is NaN at {_describe(sampler, raw, values, kind)}. "
-                "Restrict the prior, or return -inf where the likelihood is zero."
-            )
-        raise ModelError(
-            f"The gradient is NaN at {_describe(sampler, raw, undefined, kind)}. A usual cause is "
-            "jnp.where(x > 0, jnp.sqrt(x), 0), whose unused branch is still differentiated: write "
-            "jnp.sqrt(jnp.where(x > 0, x, 1)) inside it. Or pass kernel='random_walk'."
+def _refusal(sampler: Sampler, raw: Particles, kind: str) -> ModelError:
+    failed, where = _failed(raw), partial(_describe, sampler, raw, kind=kind)
+    if (infinite := failed & (raw.log_likelihood == np.inf)).any():
+        return ModelError(f"log_likelihood is +inf at {where(infinite)}.")
+    if (undefined := failed & np.isnan(raw.log_likelihood)).any():
+        return ModelError(
+            f"log_likelihood is NaN at {where(undefined)}. "
+            "Restrict the prior, or return -inf where the likelihood is zero."
         )
-    return int(faulty.sum())
+    return ModelError(
+        f"The gradient is NaN at {where(failed)}. A usual cause is "
+        "jnp.where(x > 0, jnp.sqrt(x), 0), whose unused branch is still differentiated: write "
+        "jnp.sqrt(jnp.where(x > 0, x, 1)) inside it. Or pass kernel='random_walk'."
+    )
 
 
-def _is_overflow(sampler: Sampler, raw: Particles, faulty: np.ndarray) -> bool:
-    """Whether faults come from the limits of floating point, where the likelihood is negligible."""
-    likelihood = np.where(faulty, -np.inf, cleaned(raw, np).terms[:, 1])
-    if not sampler.density.continuous or not np.isfinite(likelihood.max()):
+def _is_harmless(sampler: Sampler, failed: Particles, sound: Particles) -> bool:
+    """Whether a solver or floating point gave out, and only where the likelihood is negligible."""
+    if not sampler.density.continuous:
         return False
-    bad = raw.state[faulty & np.isfinite(raw.state).all(1)][: sampler.plan.width]
-    good = np.tile(raw.state[np.argmax(likelihood)], (len(bad), 1))
-    example, edge = bad[0], np.full(len(bad), likelihood.max())
-    for _ in range(16):
+    best = sound.take(int(np.argmax(sound.log_likelihood)))
+    bad = failed.state[np.isfinite(failed.state).all(1)][: sampler.plan.width]
+    if len(bad) == 0:
+        return True
+    good, example = np.tile(best.state, (len(bad), 1)), bad[0]
+    edge = np.full(len(bad), best.log_likelihood)
+    for _ in range(_BISECTIONS):
         middle = sampler.evaluate_raw((good + bad) / 2)
-        fails = _undefined(middle) | (middle.terms[:, 1] == np.inf)
+        fails = _failed(middle)
         bad = np.where(fails[:, None], middle.state, bad)
         good = np.where(fails[:, None], good, middle.state)
-        edge = np.where(fails, edge, middle.terms[:, 1])
-    if edge.max() > likelihood.max() - 15:
+        edge = np.where(fails, edge, middle.log_likelihood)
+    if (edge > best.log_likelihood - FAR_FROM_POSTERIOR).any():
         return False
-    # The likelihood also vanishes next to log(-1), but there NaN appears before any infinity.
+    return bool(sampler.plan.operations & _SOLVERS) or _overflows(sampler, example)
+
+
+def _overflows(sampler: Sampler, state: np.ndarray) -> bool:
+    """The likelihood also vanishes next to log(-1), but there NaN appears before any infinity."""
     data = jax.tree.map(np.asarray, sampler.data)
     try:
-        with jax.debug_infs(True), jax.debug_nans(True):
-            jax.grad(lambda state: sampler.density.log_likelihood(data, state))(example)
-    except FloatingPointError as error:
-        return "(nan)" not in str(error)
+        with jax.disable_jit(), jax.debug_infs(True), jax.debug_nans(True):
+            jax.grad(partial(sampler.density.log_likelihood, data))(state)
+    except Exception as error:  # JAX has a private class as well as FloatingPointError
+        if "FloatingPointError" not in type(error).__name__:
+            raise
+        return "(nan)" not in str(error) and getattr(error, "ty", "") != "nan"
     return True
-
-
-def check_sample_matches_log_prob(sampler: Sampler, draws: Particles) -> None:
-    """Moves prior draws with a kernel that keeps `log_prob` invariant; they must not drift."""
-    path, count = Path(likelihood=False), sampler.population
-    before = sampler.evaluate(draws.state[: max(1024, count)], path)
-    before = before.take(np.arange(len(before.terms) // sampler.plan.width * sampler.plan.width))
-    metric, step_size = (
-        tuning.fit_metric(sampler, path, 0.0, before, None),
-        tuning.first_step_size(sampler),
-    )
-    for _ in range(3):
-        _, acceptance = move_population(
-            sampler, path, 0.0, before.take(slice(count)), step_size, metric
-        )
-        step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=0.9))
-    after, _ = move_population(sampler, path, 0.0, before, step_size, metric, sweeps=3)
-    columns = [np.column_stack([part.state, part.terms[:, 0]]) for part in (before, after)]
-    centre, scale = robust_scale(np.concatenate(columns))
-    old, new = (
-        np.tanh((part - centre) / np.maximum(scale, 1e-9 * (1 + np.abs(centre))))
-        for part in columns
-    )
-    changes = np.stack([new - old, new**2 - old**2])
-    drift = (np.abs(changes.sum(1)) / np.sqrt((changes**2).sum(1) + 1e-6)).max(0)
-    if drift.max() > 6:
-        raise ModelError(
-            "The prior's sample disagrees with its log_prob, or log_prob is improper: draws of "
-            f"{_name_of(sampler, before, drift)} drift by {drift.max():.0f} standard errors under "
-            "MCMC on log_prob. A missing Jacobian is a common cause."
-        )
-
-
-def _name_of(sampler: Sampler, draws: Particles, drift: np.ndarray) -> str:
-    """The parameter that changes with the coordinate of greatest drift."""
-    pair = np.repeat(draws.state[:1], 2, 0)
-    pair[1, np.argmax(drift[:-1])] += 1
-    for path, leaf in jax.tree.leaves_with_path(sampler.report(pair)):
-        if np.any(leaf[0] != leaf[1]):
-            return "params" + jax.tree_util.keystr(path)
-    return "params"
-
-
-def check_kernel_terms(sampler: Sampler, draws: Particles, tolerance: float) -> None:
-    """A model's own kernel must report the terms of the state that it returns."""
-    expected = sampler.evaluate(draws.state).terms
-    for column, name in enumerate(("prior", "likelihood")):
-        if not np.allclose(draws.terms[:, column], expected[:, column], rtol=0, atol=tolerance / 4):
-            raise ModelError(f"The kernel's Terms.{name} is not the log {name} of its new state.")
-
-
-def check_rounding(sampler: Sampler, data: Data, draws: Particles, tolerance: float) -> None:
-    """Refuses float32 if one rounding of the data, the state or log L would show in log Z."""
-    rng = np.random.default_rng(0)
-
-    def nudged(leaf: Any) -> Any:
-        if not is_traced(leaf) or np.asarray(leaf).dtype.kind != "f":
-            return leaf
-        values = np.asarray(leaf)
-        exact = ~np.isfinite(values) | np.all(
-            (values == np.rint(values)) & (np.abs(values) < 2**24)
-        )
-        error = np.spacing(np.nan_to_num(values).astype(np.float32)) * rng.integers(
-            -1, 2, values.shape
-        )
-        return np.where(exact, values, values + error).astype(values.dtype)
-
-    shifts = [float(np.spacing(np.float32(np.abs(draws.terms[:, :2]).max())))]
-    for _ in range(4):
-        other = Sampler(sampler.plan, jax.tree.map(nudged, data), sampler.devices, rng)
-        other.basis = sampler.basis
-        change = other.evaluate(jax.tree.map(nudged, draws.state)).terms - draws.terms
-        shifts.append(float(np.median(np.abs(change[:, :2].sum(1)))))
-    if (shift := max(shifts)) > tolerance / 2:
-        raise ModelError(
-            f"Rounding to float32 moves the log density by about {shift:.2g} nats, which matters "
-            f"at tolerance={tolerance}. Use float64, or centre and scale the data."
-        )

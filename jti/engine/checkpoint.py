@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,11 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jti.engine.migration import FORMAT_1_RECORDS, state_from_format_1
+from jti.engine.rounds import MAX_COPIED_LABELS
 from jti.engine.run import Run
-from jti.engine.state import State
-from jti.modes.search import Atlas, Mode
+from jti.engine.state import Attempt, State
+from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture
+from jti.references.warp import Conditionals, Margins, Warp
 from jti.results.result import RESULT_RECORDS
 from jti.runtime.particles import Particles
 from jti.support import storage
@@ -24,8 +28,27 @@ from jti.tempering.chunk import Chains
 from jti.tempering.kernels import Metric
 from jti.tempering.leg import Leg, Tally
 from jti.tempering.path import Path
+from jti.tempering.sampler import PRIOR_PATH
 
-_RECORDS = (State, Atlas, Mode, Leg, Tally, Chains, Particles, Metric, Path, Mixture, Gaussian)
+# The keys are part of the file format. The classes may be renamed or moved.
+_RECORDS: dict[str, type] = {
+    "run state": State,
+    "attempt": Attempt,
+    "mode list": Atlas,
+    "mode": Mode,
+    "leg": Leg,
+    "tally": Tally,
+    "chains": Chains,
+    "particles": Particles,
+    "metric": Metric,
+    "path": Path,
+    "mixture": Mixture,
+    "gaussian": Gaussian,
+    "warp": Warp,
+    "margins": Margins,
+    "conditionals": Conditionals,
+    **RESULT_RECORDS,
+}
 
 
 def _digest(arrays: list[np.ndarray]) -> str:
@@ -41,20 +64,20 @@ def _with_states(state: State, convert: Callable[[Any], Any]) -> State:
     def particles(batch: Any) -> Any:
         return batch and batch._replace(state=convert(batch.state))
 
-    legs = {
-        name: replace(
-            leg,
-            chains=[chain._replace(particles=particles(chain.particles)) for chain in leg.chains],
-            tally=replace(leg.tally, draws=particles(leg.tally.draws)),
-        )
-        for name, leg in state.legs.items()
-    }
-    return replace(
-        state,
-        prior_draws=particles(state.prior_draws),
-        witnesses=particles(state.witnesses),
-        legs=legs,
-    )
+    def converted(attempt: Attempt) -> Attempt:
+        legs = {
+            name: replace(
+                leg,
+                chains=[part._replace(particles=particles(part.particles)) for part in leg.chains],
+                tally=replace(leg.tally, draws=particles(leg.tally.draws)),
+            )
+            for name, leg in attempt.legs.items()
+        }
+        draws, witnesses = particles(attempt.prior_draws), particles(attempt.witnesses)
+        return replace(attempt, prior_draws=draws, witnesses=witnesses, legs=legs)
+
+    replicate = state.replicate and converted(state.replicate)
+    return replace(state, leader=converted(state.leader), replicate=replicate)
 
 
 class Checkpoint:
@@ -82,36 +105,43 @@ class Checkpoint:
         saved = {
             "identity": self.identity,
             "state": _with_states(run.state, jax.tree.leaves),
-            "basis": sampler.basis,
-            "evaluations": sampler.evaluations,
+            "evaluations": sampler.budget.evaluations,
             "random_state": sampler.rng.bit_generator.state,
         }
         result = run.result()  # every host takes part in this
         if jax.process_index() == 0:
-            storage.write(self.path, {"result": result, "run": saved}, RESULT_RECORDS + _RECORDS)
+            storage.write(self.path, {"result": result, "run": saved}, _RECORDS)
 
     def _resume(self) -> None:
-        saved = storage.read(self.path, "run", _RECORDS)
+        saved = storage.read(self.path, "run", FORMAT_1_RECORDS | _RECORDS)
         if saved is None:
             raise ValueError(f"{self.path} holds a result, not a checkpoint. Choose another file.")
+        if not isinstance(saved["state"], State):
+            saved["state"] = state_from_format_1(saved["state"], saved["basis"])
+            model = self.run.model
+            if model.kernel or model.exchangeable > MAX_COPIED_LABELS:  # saved as path="prior"
+                saved["identity"]["path"] = self.identity["path"]
         for name, value in self.identity.items():
             if saved["identity"][name] != value:
                 raise self._mismatch(name)
         sampler = self.run.sampler
+        limit, sampler.budget.max_evaluations = sampler.budget.max_evaluations, math.inf
         state = _with_states(
             saved["state"],
             partial(jax.tree.unflatten, jax.tree.structure(sampler.density.sample.outputs)),
         )
-        sampler.basis = saved["basis"]
         # Code cannot be compared across JAX versions, but its values can.
         slack = 1e-5 if self.run.options.precision == "float32" else 1e-11
-        posterior = [leg.tally.draws for leg in state.legs.values() if leg.path.likelihood]
-        for draws in filter(None, [state.prior_draws, *posterior]):
-            draws = draws.take(slice(256))
-            now = sampler.evaluate(draws.state).terms
-            if not np.allclose(now[:, :2], draws.terms[:, :2], rtol=slack, atol=1e-5):
-                raise self._mismatch("model or data")
-        self.run.state, sampler.evaluations = state, saved["evaluations"]
+        saved_draws = [(PRIOR_PATH, state.leader.prior_draws)]
+        saved_draws += [(leg.path, leg.tally.draws) for leg in state.leader.legs.values()]
+        for path, draws in saved_draws:
+            if draws is not None:
+                draws = draws.take(slice(256))
+                now = sampler.evaluate(draws.state, path).terms
+                if not np.allclose(now[:, :2], draws.terms[:, :2], rtol=slack, atol=1e-5):
+                    raise self._mismatch("model or data")
+        self.run.state, sampler.budget.evaluations = state, saved["evaluations"]
+        sampler.budget.max_evaluations = limit
         sampler.rng.bit_generator.state = saved["random_state"]
 
     def _mismatch(self, name: str) -> ValueError:

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jti.checks.thresholds import ALARM
 from jti.model.density import Data
 from jti.model.kernel import Tuning
 from jti.modes.climb import climb
-from jti.modes.surprise import Sieve, sift
+from jti.modes.surprise import Lanes, Sieve, rank
 from jti.references.mixture import PackedMixture
-from jti.runtime.particles import SENTINEL, Context, Plan, evaluate, evaluate_raw
+from jti.runtime.particles import SENTINEL, Context, Plan, evaluate_raw
 from jti.tempering import kernels
 from jti.tempering.chunk import key_from
 
@@ -40,10 +41,10 @@ def _context(data: Data, basis: Any = None, whitener: Any = None) -> Context:
     return Context(data, jnp.array(True), None, basis, whitener)
 
 
-def _survey(plan: Plan, data: Data, seed: Any, rounds: Any) -> Survey:
+def _survey(plan: Plan, data: Data, seed: Any, lanes: Lanes, pulls: Any, rounds: Any) -> Survey:
     density, size = plan.density, plan.density.size
     context = _context(data)
-    draw_key, sift_key, move_key = jax.random.split(key_from(seed), 3)
+    draw_key, move_key = jax.random.split(key_from(seed))
     states = jax.vmap(lambda key: density.sample(data, key))(
         jax.random.split(draw_key, PRIOR_DRAWS)
     )
@@ -53,7 +54,12 @@ def _survey(plan: Plan, data: Data, seed: Any, rounds: Any) -> Survey:
         & jnp.isfinite(prior.terms).all()
         & jnp.isfinite(prior.gradients).all()
     )
-    scale = jnp.abs(states - states.mean(0)).mean(0)
+    centre = states.mean(0)
+    scale = jnp.abs(states - centre).mean(0)
+    # By Stein's identity these have mean zero if the prior's draws follow its density.
+    bounded, slopes = jnp.tanh((states - centre) / scale), prior.gradients[:, 0] * scale
+    stein = jnp.hstack([slopes, bounded * slopes + 1 - bounded**2])
+    ordinary &= (stein.mean(0) ** 2 * PRIOR_DRAWS < ALARM**2 * stein.var(0)).all()
 
     def log_posterior(state: Any) -> Any:
         return density.log_prior(data, state) + density.log_likelihood(data, state)
@@ -63,18 +69,18 @@ def _survey(plan: Plan, data: Data, seed: Any, rounds: Any) -> Survey:
     def search(carry: tuple[Any, Any], index: Any) -> tuple[tuple[Any, Any], Any]:
         on_prior = (index > 0) | (jnp.arange(CLIMBS) % 2 == 0)
         weights = jnp.stack([on_prior, jnp.ones(CLIMBS), jnp.zeros(CLIMBS)], 1).astype(scale.dtype)
-        ends, _ = climb(plan, (context, scale), (carry[0], weights))
+        ends, *_ = climb(plan, (context, scale), (carry[0], weights))
         heights = plan.over_chains(log_posterior, ends)
         mode = ends[jnp.argmax(heights)]
         precision = -jax.hessian(log_posterior)(mode)
         whitener = jnp.linalg.cholesky(precision).T
         known = PackedMixture(1, None, heights.max()[None], mode[None], whitener[None])
-        sieve = Sieve(data, known, jnp.where(index == 1, rounds, 0))
-        sifted, surprise = sift(plan, sieve, (seeds, states[:LANES], jnp.ones(LANES)))
+        sieve = Sieve(data, states - centre, known, 0, jnp.where(index == 1, rounds, 0))
+        origin = centre + pulls[:, None] * (mode - centre)
+        sifted, surprise = rank(plan, sieve, lanes._replace(origin=origin))
         starts = jnp.where(index == 0, ends, sifted[jax.lax.top_k(surprise, CLIMBS)[1]])
         return (starts, precision), (ends, mode)
 
-    seeds = jax.random.key_data(jax.random.split(sift_key, LANES))
     start = states[:CLIMBS], jnp.zeros((size, size), scale.dtype)
     (_, precision), (ends, modes) = jax.lax.scan(search, start, jnp.arange(3))
     mode, lower = modes[-1], jnp.linalg.cholesky(precision)
@@ -111,18 +117,18 @@ def _survey(plan: Plan, data: Data, seed: Any, rounds: Any) -> Survey:
     return Survey(mode, factor, single_mode, (chains.state - mode) @ lower, chains.terms)
 
 
-def survey_stack(plan: Plan, shared: tuple[Any, Any], group: tuple[Any, Any]) -> Survey:
+def survey_stack(plan: Plan, shared: tuple[Any, ...], group: tuple[Any, Any]) -> Survey:
     """`group` holds each data set's arrays and seed."""
-    captured, rounds = shared
-    return jax.lax.map(lambda row: _survey(plan, Data(row[0], captured), row[1], rounds), group)
+    captured, *search = shared
+    return jax.lax.map(lambda row: _survey(plan, Data(row[0], captured), row[1], *search), group)
 
 
 def evaluate_stack(plan: Plan, captured: Any, group: tuple[Any, Any]) -> Any:
-    """The log posterior density of each data set at its own states."""
+    """Each data set's log prior and log likelihood at its own states, as the model gives them."""
 
     def one(row: tuple[Any, Any]) -> Any:
         context = _context(Data(row[0], captured))
-        return plan.over_chains(lambda state: evaluate(plan, context, state).terms.sum(), row[1])
+        return plan.over_chains(lambda state: evaluate_raw(plan, context, state).terms[:2], row[1])
 
     return jax.lax.map(one, group)
 

@@ -4,113 +4,132 @@ from __future__ import annotations
 
 import math
 import time
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 
+from jti.checks import thresholds
 from jti.engine.options import Options
+from jti.engine.replication import judge, trouble
 from jti.engine.rounds import Rounds
-from jti.engine.state import PRIOR, REFERENCE, State
-from jti.engine.verdict import judge
+from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt, State
+from jti.engine.survey import PRIOR_DRAWS, new_sampler
+from jti.engine.verdict import Verdict, prior_leg_runs_low
 from jti.model.definition import Model
-from jti.model.density import Data, trace_model
-from jti.results.result import LegResult, Result, effective_sizes, summarize_leg
-from jti.runtime.devices import Devices, single_threaded_blas
-from jti.runtime.memory import plan_batch
-from jti.support.validation import generator_from
-from jti.tempering.sampler import BudgetSpent, Sampler
+from jti.results.result import LegResult, Result, effective_sizes, summarize_leg, with_error
+from jti.runtime.blas import single_threaded_blas
+from jti.runtime.budget import BudgetSpent
 
-# A reference needs a component for each of a mode's K! copies. The prior leg needs none of them:
-# the copies have the same likelihood, so chains that never switch labels still give the right Z.
-MAX_COPIED_LABELS = 3
+_SKIPPED_BY_PATH = {
+    "prior": "the wider search for modes, the reference leg and any replicate",
+    "reference": "the wider search for modes, the prior leg and any replicate",
+}
 
 
-def new_sampler(
-    key: Any, model: Model, options: Options, *, annealing: bool = False, chains: int | None = None
-) -> tuple[Sampler, Data]:
-    rng = generator_from(key)
-    density, data = trace_model(model, options.dtype, annealing=annealing)
-    if model.kernel and options.kernel:
-        raise ValueError("A model with its own kernel takes no kernel=.")
-    default = jax.default_device.value
-    devices = Devices([default] if isinstance(default, jax.Device) else jax.devices(default))
-    plan = plan_batch(
-        density, data, "own" if model.kernel else options.kernel or "hmc", devices, chains
-    )
-    sampler = Sampler(plan, data, devices, rng)
-    sampler.max_evaluations = options.max_evaluations
-    return sampler, data
-
-
-class Run(Rounds):
+class Run:
     def __init__(self, key: Any, model: Model, options: Options) -> None:
         began = time.monotonic()
-        sampler, data = new_sampler(key, model, options)
+        self.model, self.options = model, options
+        self.sampler, self.data = new_sampler(key, model, options)
         if model.kernel and options.path == "reference":
             raise ValueError("A model with its own kernel has no path='reference'.")
-        if model.kernel or (options.path == "both" and model.exchangeable > MAX_COPIED_LABELS):
-            options = replace(options, path="prior")
-        state = State(sampler.density.normalized, seconds=time.monotonic() - began)
-        super().__init__(model, data, options, sampler, state)
+        leader = Attempt(self.sampler.density.normalized)
+        self.state = State(leader, seconds=time.monotonic() - began)
 
     def advance(self) -> bool:
         """Does one round of work. Returns False if none is needed, or the budget is spent."""
-        began, state = time.monotonic(), self.state
-        self.sampler.deadline = began + self.options.max_seconds - state.seconds
-        work = judge(self).work
-        if work is None or self.sampler.exhausted:
-            return False
+        began, state, budget = time.monotonic(), self.state, self.sampler.budget
+        budget.deadline = began + self.options.max_seconds - state.seconds
         try:
             with single_threaded_blas():
+                work = self._verdict().work
+                if work is None or budget.exhausted:
+                    return False
                 work()
-            reading = state.reading()
         except BudgetSpent:
             return False
         finally:
             state.seconds += time.monotonic() - began
+        reading = state.leader.reading()
         if not math.isnan(reading.log_evidence):
-            state.history.append(
-                (self.sampler.evaluations, reading.log_evidence, reading.std_error)
-            )
+            state.history.append((budget.evaluations, reading.log_evidence, reading.std_error))
         return True
 
+    def describe(self) -> str:
+        history = self.state.history
+        estimate = f"log Z = {with_error(*history[-1][1:])}" if history else "warming up"
+        return f"{estimate}, {self.sampler.budget.evaluations:,} evaluations"
+
     def result(self) -> Result:
-        state, problems = self.state, judge(self).problems
-        leading = state.legs[state.counted[0]] if state.counted else None
+        state, attempt, problems = self.state, self.state.leader, self._verdict().problems
+        names = _best_legs(attempt) if problems else attempt.counted
+        leading = attempt.legs[names[0]] if names else None
         return Result(
-            *state.reading(),
+            *attempt.reading(names),
             problems=tuple(problems),
-            notes=self._notes(reliable=not problems),
-            draws=self.sampler.report(leading.tally.draws.state) if leading else None,
+            notes=self._notes(names, reliable=not problems),
+            draws=self.sampler.report(leading.posterior_draws().state) if leading else None,
             chains=leading.ladders if leading else 0,
-            legs={name: self._summary(name) for name in state.legs},
-            leading_leg=state.counted[0] if leading else PRIOR,
+            legs={name: _summary(attempt, name, name in names) for name in attempt.legs},
+            leading_leg=names[0] if leading else PRIOR,
             history=np.array(state.history).reshape(-1, 3),
-            search_starts=state.atlas.starts if state.atlas else 0,
-            modes_found=len(state.atlas.significant()) if state.atlas else 0,
-            evaluations=self.sampler.evaluations,
+            search_starts=attempt.atlas.starts if attempt.atlas else 0,
+            modes_found=len(attempt.atlas.significant()) if attempt.atlas else 0,
+            evaluations=self.sampler.budget.evaluations,
             seconds=state.seconds,
         )
 
-    def _summary(self, name: str) -> LegResult:
-        state, leg = self.state, self.state.legs[name]
-        return summarize_leg(
-            np.append(0, leg.betas),
-            leg.estimate(controlled=name == PRIOR and name not in state.counted),
-            np.append(len(leg.base), effective_sizes(leg.tally.integrand)),
-            leg.swap_rate,
-            leg.tally.round_trips,
-            (state.log_prior_mass or 0.0) if name == REFERENCE else 0.0,
-        )
+    def _verdict(self) -> Verdict:
+        return judge(self.state, partial(Rounds, self.model, self.data, self.options, self.sampler))
 
-    def _notes(self, *, reliable: bool) -> tuple[str, ...]:
-        state, notes, tolerance = self.state, list(self.state.notes), self.options.tolerance
-        if state.abandoned:
-            notes.append(f"The estimate comes from the prior leg, since {state.abandoned}.")
-        if reliable and state.prior_leg_runs_low():
-            notes.append("The prior leg runs low. Exact draws confirm the reference leg's value.")
-        if reliable and state.reading().std_error > tolerance:
-            notes.append(f"The budget ended before the error reached tolerance={tolerance}.")
+    def _notes(self, names: list[str], *, reliable: bool) -> tuple[str, ...]:
+        state, attempt, options, notes = self.state, self.state.leader, self.options, []
+        if attempt.failed_draws:
+            notes.append(
+                f"{attempt.failed_draws} of {max(PRIOR_DRAWS, self.sampler.population)} prior draws "
+                "overflowed or made a solver fail, far from the posterior. They count as zero "
+                "likelihood."
+            )
+        if options.path != "both":
+            notes.append(f"path={options.path!r} leaves out {_SKIPPED_BY_PATH[options.path]}.")
+        if attempt.abandoned and names == [PRIOR]:
+            notes.append(f"The estimate comes from the prior leg, since {attempt.abandoned}.")
+        if reliable and (reason := trouble(state, options.path)) and state.replicate:
+            again = state.replicate.reading()
+            reason = "the prior leg runs low" if prior_leg_runs_low(attempt) else reason
+            notes.append(
+                f"Since {reason}, the run was repeated from fresh draws. The replicate agrees, at "
+                f"{with_error(again.log_evidence, again.std_error)}."
+            )
+        if reliable and attempt.reading().std_error > options.tolerance:
+            notes.append(
+                f"The budget ended before the error reached tolerance={options.tolerance}."
+            )
         return tuple(notes)
+
+
+def _best_legs(attempt: Attempt) -> list[str]:
+    """For an unreliable result. Missed mass makes a leg low, so the surely higher one is shown."""
+    if not (PRIOR in attempt.legs and REFERENCE in attempt.legs) or attempt.log_prior_mass is None:
+        return attempt.counted
+
+    def surely_above(names: list[str]) -> float:
+        reading = attempt.reading(names)
+        return reading.log_evidence - thresholds.LEGS_DIFFER * reading.std_error
+
+    return max(
+        [name for name in (REFERENCE, MASS) if name in attempt.legs], [PRIOR], key=surely_above
+    )
+
+
+def _summary(attempt: Attempt, name: str, counted: bool) -> LegResult:
+    leg = attempt.legs[name]
+    return summarize_leg(
+        np.append(0, leg.betas),
+        leg.estimate(controlled=name == PRIOR and not counted),
+        np.append(len(leg.base), effective_sizes(leg.tally.integrand)),
+        leg.swap_rate,
+        leg.tally.round_trips,
+        (attempt.log_prior_mass or 0.0) if name == REFERENCE else 0.0,
+    )

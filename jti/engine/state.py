@@ -6,10 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
-from jti.modes.search import Atlas
+from jti.modes.atlas import Atlas
 from jti.runtime.particles import Particles
+from jti.support.errors import Problem
 from jti.support.trees import concatenate
 from jti.tempering.leg import Leg
 
@@ -27,19 +26,19 @@ class Reading(NamedTuple):
 
 
 @dataclass
-class State:
-    """A checkpoint holds all of this, so a change here or in a field's type needs a migration."""
+class Attempt:
+    """One search, one fit and their legs. Attempts share the model and nothing else."""
 
-    normalized: bool  # whether the prior is known to have mass 1
+    normalized: bool  # whether the prior is taken to have mass 1
+    effort: float = 1.0  # of the search, as a multiple of the option
     prior_draws: Particles | None = None
     atlas: Atlas | None = None
     legs: dict[str, Leg] = field(default_factory=dict)
-    witnesses: Particles | None = None  # the scout's posterior draws
+    witnesses: Particles | None = None  # posterior draws from the walk, and from other attempts
     repairs: int = 0
     abandoned: str = ""  # why the reference leg does not lead
-    notes: list[str] = field(default_factory=list)
-    history: list[tuple[float, float, float]] = field(default_factory=list)
-    seconds: float = 0.0
+    failed_draws: int = 0  # of the prior's, which count as zero likelihood
+    faults: list[Problem] = field(default_factory=list)  # that no more work would mend
 
     @property
     def log_prior_mass(self) -> float | None:
@@ -54,8 +53,12 @@ class State:
             return [name for name in (REFERENCE, MASS) if name in self.legs]
         return [PRIOR] if PRIOR in self.legs else []
 
-    def reading(self) -> Reading:
-        parts = {name: self.legs[name].estimate() for name in self.counted}
+    @property
+    def leading(self) -> Leg:
+        return self.legs[self.counted[0]]
+
+    def reading(self, names: list[str] | None = None) -> Reading:
+        parts = {name: self.legs[name].estimate() for name in names or self.counted}
         if not parts:
             return Reading(math.nan, math.inf, 0.0)
         return Reading(
@@ -69,18 +72,20 @@ class State:
         check, reading = self.legs[PRIOR].estimate(controlled=True), self.reading()
         return check.value - reading.log_evidence, math.hypot(check.std_error, reading.std_error)
 
-    def prior_leg_runs_low(self) -> bool:
-        if PRIOR not in self.legs or REFERENCE not in self.counted:
-            return False
-        gap, error = self.gap()
-        return gap < -4 * error - 0.1
-
     def all_witnesses(self) -> Particles | None:
         """Posterior draws that were made without the reference."""
         if PRIOR not in self.legs:
             return None
-        return concatenate([self.witnesses, self.legs[PRIOR].tally.draws])
+        return concatenate([self.witnesses, self.legs[PRIOR].posterior_draws()])
 
-    def usable_prior_draws(self) -> Particles:
-        assert self.prior_draws is not None
-        return self.prior_draws.take(np.isfinite(self.prior_draws.terms[:, 0]))
+
+@dataclass
+class State:
+    """A checkpoint holds all of this, so a change here or in a field's type needs a migration."""
+
+    leader: Attempt  # which gives the number
+    replicate: Attempt | None = None
+    disagreements: int = 0  # between attempts, each of which dropped one
+    doubt: str = ""  # a reason for a replicate that the leader itself does not show
+    history: list[tuple[float, float, float]] = field(default_factory=list)
+    seconds: float = 0.0

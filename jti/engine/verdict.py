@@ -1,4 +1,4 @@
-"""Judging a run: which checks fail, and which round of work answers the first of them."""
+"""Judging one attempt: which checks fail, and which round of work answers the first of them."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jti.checks import convergence as diagnostics
-from jti.engine.reference_leg import stranded
+from jti.checks import problems, thresholds
+from jti.checks.agreement import importance_floor, stranded
+from jti.checks.convergence import leg_problems, series_problems
 from jti.engine.rounds import FIRST_SWEEPS, MAX_REPAIRS, Rounds
-from jti.engine.state import PRIOR, REFERENCE
+from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
+from jti.runtime.particles import Particles
 from jti.support.errors import Problem
 
-# Small enough to show the loss of one of two equal modes, log 2, as four standard errors.
-CHECK_ERROR = 0.17
 MULTIMODAL_CHECK_SWEEPS = 128
 
 
@@ -24,91 +24,135 @@ class Verdict(NamedTuple):
     work: Callable[[], None] | None
 
 
-_PASSED = Verdict([], None)
+PASSED = Verdict([], None)
 
 
-def judge(rounds: Rounds) -> Verdict:
-    """Depends on the state alone, so a resumed run goes on as the unbroken one would."""
+def judge_attempt(rounds: Rounds, *, leads: bool) -> Verdict:
+    """A replicate is held against the leader, and so not against its own prior leg."""
+    attempt = rounds.attempt
+    if attempt.faults:
+        return Verdict(attempt.faults, None)
     if (preparation := _preparation(rounds)) is not None:
-        return Verdict([diagnostics.UNFINISHED], preparation)
-    state = rounds.state
-    verdicts = [_coverage(rounds), *(_leg(rounds, name) for name in state.counted)]
-    if PRIOR in state.legs and REFERENCE in state.legs:
-        verdicts.append(_floor(rounds) if state.abandoned else _agreement(rounds))
+        return Verdict([problems.UNFINISHED], preparation)
+    verdicts = [_coverage(rounds), *(_leg(rounds, name) for name in attempt.counted)]
+    if attempt.counted == [PRIOR]:
+        verdicts += [_floor(rounds), _reach(rounds)]
+    elif PRIOR in attempt.legs and leads:
+        verdicts.append(_agreement(rounds))
+    if attempt.atlas and not attempt.atlas.recaptured:
+        verdicts.append(Verdict([problems.NOT_RECAPTURED], None))
     work = next((verdict.work for verdict in verdicts if verdict.work), None)
-    if work is None and state.reading().std_error > rounds.options.tolerance:
-        work = rounds.reduce_error
     return Verdict([problem for verdict in verdicts for problem in verdict.problems], work)
 
 
+def prior_leg_runs_low(attempt: Attempt) -> bool:
+    if PRIOR not in attempt.legs or REFERENCE not in attempt.counted:
+        return False
+    gap, error = attempt.gap()
+    return gap < -thresholds.LEGS_DIFFER * error - thresholds.SLACK
+
+
+def missed_by(attempt: Attempt, witnesses: Particles) -> np.ndarray:
+    """Which `witnesses` lie where a leading reference leg never goes."""
+    if REFERENCE not in attempt.counted:
+        return np.zeros(witnesses.length, bool)
+    return stranded(attempt.legs[REFERENCE], witnesses)
+
+
+def tolerable_share(attempt: Attempt) -> float:
+    """Of missed draws, which lower log Z by as much."""
+    bounds = thresholds.HARMLESS_MISSED_SHARE, thresholds.MAX_MISSED_SHARE
+    return float(np.clip(attempt.reading().std_error, *bounds))
+
+
 def _preparation(rounds: Rounds) -> Callable[[], None] | None:
-    state, path = rounds.state, rounds.options.path
-    if state.prior_draws is None:
+    attempt, path = rounds.attempt, rounds.options.path
+    if attempt.prior_draws is None:
         return rounds.survey
-    if PRIOR not in state.legs and (path != "reference" or state.abandoned):
+    if PRIOR not in attempt.legs and (path != "reference" or attempt.abandoned):
         return rounds.start_prior_leg
-    if path == "prior" or state.abandoned:
+    if path == "prior" or rounds.model.kernel or attempt.abandoned:
         return None
-    if REFERENCE not in state.legs:
+    if REFERENCE not in attempt.legs:
         return rounds.start_reference_leg
-    return rounds.start_mass_leg if state.log_prior_mass is None else None
+    return rounds.start_mass_leg if attempt.log_prior_mass is None else None
 
 
 def _leg(rounds: Rounds, name: str) -> Verdict:
-    problems = diagnostics.leg_problems(name, rounds.state.legs[name])
-    return Verdict(problems, partial(rounds.improve, name)) if problems else _PASSED
+    leg = rounds.attempt.legs[name]
+    if leg.problems is None:
+        leg.problems = leg_problems(name, leg, rounds.parameters)
+    return Verdict(leg.problems, partial(rounds.improve, name)) if leg.problems else PASSED
 
 
 def _coverage(rounds: Rounds) -> Verdict:
-    """The prior leg's posterior draws must lie where the reference leg goes."""
-    state = rounds.state
-    if REFERENCE not in state.counted or (witnesses := state.all_witnesses()) is None:
-        return _PASSED
-    missed, error = stranded(state.legs[REFERENCE], witnesses), state.reading().std_error
-    problems = [diagnostics.reference_misses(float(missed.mean()))]
-    if state.repairs < MAX_REPAIRS and missed.mean() > min(error, 0.05) / 2:
-        return Verdict(problems, partial(rounds.repair, witnesses.take(missed)))
-    # One slow chain in a far tail can strand a few draws whatever the reference.
-    if missed.mean() > np.clip(error, 0.01, 0.05):
+    """Posterior draws made without the reference must lie where its leg goes."""
+    attempt = rounds.attempt
+    if (witnesses := attempt.all_witnesses()) is None:
+        return PASSED
+    missed, error = missed_by(attempt, witnesses), attempt.reading().std_error
+    found = [problems.reference_misses(float(missed.mean()))]
+    if (
+        attempt.repairs < MAX_REPAIRS
+        and missed.mean() > min(error, thresholds.MAX_MISSED_SHARE) / 2
+    ):
+        return Verdict(found, partial(rounds.repair, witnesses.take(missed)))
+    if missed.mean() > tolerable_share(attempt):
         reason = "no reference could cover every mode"
-        return Verdict(problems, partial(rounds.abandon_reference, reason))
-    return _PASSED
+        return Verdict(found, partial(rounds.abandon_reference, reason))
+    return PASSED
 
 
 def _floor(rounds: Rounds) -> Verdict:
     """An abandoned reference may miss mass, but it cannot invent any."""
-    state = rounds.state
-    if state.log_prior_mass is None:
-        return _PASSED
-    floor = diagnostics.importance_floor(state.legs[REFERENCE]) - state.log_prior_mass
-    value, error = state.reading().log_evidence, state.reading().std_error
-    if value >= floor - 4 * error - 0.1:
-        return _PASSED
-    return Verdict([diagnostics.legs_disagree(value, floor, error)], partial(rounds.improve, PRIOR))
+    attempt = rounds.attempt
+    if REFERENCE not in attempt.legs or attempt.log_prior_mass is None:
+        return PASSED
+    floor = importance_floor(attempt.legs[REFERENCE]) - attempt.log_prior_mass
+    value, error = attempt.reading().log_evidence, attempt.reading().std_error
+    if value >= floor - thresholds.LEGS_DIFFER * error - thresholds.SLACK:
+        return PASSED
+    return Verdict([problems.legs_disagree(value, floor, error)], partial(rounds.improve, PRIOR))
+
+
+def _reach(rounds: Rounds) -> Verdict:
+    """A prior leg that leads must get to every heavy mode that the search found."""
+    if count := rounds.unreached_modes():
+        return Verdict([problems.mode_unreached(count)], partial(rounds.improve, PRIOR))
+    return PASSED
 
 
 def _agreement(rounds: Rounds) -> Verdict:
-    state = rounds.state
-    assert state.atlas is not None and state.log_prior_mass is not None
-    prior, reading, (gap, error) = state.legs[PRIOR], state.reading(), state.gap()
-    value, improve_prior = reading.log_evidence, partial(rounds.improve, PRIOR)
-    disagreement = [diagnostics.legs_disagree(value + gap, value, error)]
-    if gap > 3 * error + 0.05:
+    """The prior leg against the leading reference leg. A low one is left to a replicate."""
+    attempt = rounds.attempt
+    assert attempt.atlas is not None
+    prior, value, (gap, error) = attempt.legs[PRIOR], attempt.reading().log_evidence, attempt.gap()
+    improve_prior = partial(rounds.improve, PRIOR)
+    if abs(gap) > thresholds.LEGS_DIFFER * error + thresholds.SLACK:
+        found = [problems.legs_disagree(value + gap, value, error)]
+        betas = np.append(0, prior.betas)
+        steady = not series_problems(PRIOR, betas, prior.estimate(), prior.sweeps, prior.ladders)
+        # Only the reference leg counts the prior's mass, so a false promise of 1 parts them.
+        if (
+            steady
+            and prior.tally.round_trips >= thresholds.MIN_ROUND_TRIPS
+            and MASS not in attempt.legs
+        ):
+            return Verdict(found, rounds.start_mass_leg)
+        if gap < 0:
+            return PASSED
         # Until many round trips have set its modes' weights, a high prior leg proves nothing.
-        long_enough = prior.tally.round_trips > 1000 and prior.sweeps > 1024
-        if gap > 5 * error and long_enough and not diagnostics.leg_problems(PRIOR, prior):
+        convincing = (
+            prior.tally.round_trips > thresholds.CONVINCING_ROUND_TRIPS
+            and prior.sweeps > thresholds.CONVINCING_SWEEPS
+        )
+        if convincing and gap > thresholds.ALARM * error and not _leg(rounds, PRIOR).problems:
             reason = "it holds mass that the reference leg misses"
-            return Verdict(disagreement, partial(rounds.abandon_reference, reason))
-        return Verdict(disagreement, improve_prior)
-    if state.prior_leg_runs_low():
-        # Tempering lags behind a phase transition. Exact draws can show that this is the cause.
-        floor = diagnostics.importance_floor(state.legs[REFERENCE]) - state.log_prior_mass
-        if floor < value + max(gap / 2, -1):
-            weaker = REFERENCE if reading.std_error > error / 2 else PRIOR
-            return Verdict(disagreement, partial(rounds.improve, weaker))
+            return Verdict(found, partial(rounds.abandon_reference, reason))
+        return Verdict(found, improve_prior)
     # With one mode and every witness covered, a long prior leg has little left to find.
-    longest = FIRST_SWEEPS if len(state.atlas.significant()) == 1 else MULTIMODAL_CHECK_SWEEPS
+    longest = FIRST_SWEEPS if len(attempt.atlas.significant()) <= 1 else MULTIMODAL_CHECK_SWEEPS
     check_error = prior.estimate(controlled=True).std_error
-    if check_error > CHECK_ERROR and prior.sweeps < longest:
-        return Verdict([diagnostics.unchecked(check_error)], improve_prior)
-    return _PASSED
+    if check_error > thresholds.CHECK_ERROR and prior.sweeps < longest:
+        return Verdict([problems.too_rough("the prior leg", check_error)], improve_prior)
+    return PASSED

@@ -4,13 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jti import quadrature
-from jti.estimators.ratios import Ratio, bennett, log_mean_exp
+from jti.estimators.ratios import Ratio, bennett, imbalance, log_mean_exp
 from jti.estimators.series import autocorrelation_time, variance_of_mean
+
+
+class Discrepancy(NamedTuple):
+    """A difference in nats that is zero but for noise, and that noise."""
+
+    value: float
+    error: float
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,8 @@ class Estimate:
     chain_variance: float
     quadrature_error: float
     autocorrelation: float  # in sweeps, of the series summed over rungs
+    drift: Discrepancy  # between the two halves of the sweeps
+    imbalance: Discrepancy  # between two bridges that agree on draws from the right rungs
     rules: dict[str, float]
     used_fhw: np.ndarray
     overlap: np.ndarray  # of each interval's two rungs, from 0 to 1
@@ -71,6 +81,13 @@ def _first_ratio(lower: np.ndarray, upper: np.ndarray, *, exact: bool) -> Ratio:
     return bennett(lower, upper.ravel(), log_odds - math.log(slowness)) if slowness > 1 else ratio
 
 
+def _by_rung(lowest: Ratio, higher: Ratio) -> np.ndarray:
+    """The influence of each draw above β = 0, through the intervals below and above it."""
+    influence = np.concatenate([lowest.upper_influence[None], higher.upper_influence])
+    influence[:-1] += higher.lower_influence
+    return influence
+
+
 def estimate(
     betas: np.ndarray, base: np.ndarray, chains: np.ndarray, *, controls: np.ndarray | None = None
 ) -> Estimate:
@@ -86,13 +103,11 @@ def estimate(
     offset = float(np.median(chains[-1]))  # a huge constant would swamp the moments
     first, rest = base.ravel() - offset, chains.reshape(len(chains), -1) - offset
     widths = np.diff(betas)
-    exact = base.ndim == 1
     steps = widths[1:, None]
-    lowest = _first_ratio(widths[0] * first, widths[0] * (chains[0] - offset), exact=exact)
+    lowest = _first_ratio(widths[0] * first, widths[0] * (chains[0] - offset), exact=base.ndim == 1)
     higher = bennett(steps * rest[:-1], steps * rest[1:])
     ratios = np.append(lowest.value, higher.value)
-    influence = np.concatenate([lowest.upper_influence[None], higher.upper_influence])
-    influence[:-1] += higher.lower_influence
+    influence = _by_rung(lowest, higher)
 
     adjustment = 0.0
     if controls is not None:
@@ -102,14 +117,23 @@ def estimate(
         adjustment = -float(slopes @ controls.mean(1))
         influence -= slopes[:, None] * centred
 
-    # Swaps correlate the rungs, so the error comes from their summed series.
-    series = influence.sum(0).reshape(chains.shape[1:])
-    base_variance = 0.0
-    if exact:
-        base_variance = variance_of_mean(lowest.lower_influence.reshape(-1, 2).T)
-    else:
-        series = series + lowest.lower_influence.reshape(base.shape)
+    def summed(lowest: Ratio, influence: np.ndarray) -> tuple[float, np.ndarray]:
+        """The variance from exact draws, and one series for all rungs, which swaps correlate."""
+        series = influence.sum(0).reshape(chains.shape[1:])
+        if base.ndim == 1:
+            return variance_of_mean(lowest.lower_influence.reshape(-1, 2).T), series
+        return 0.0, series + lowest.lower_influence.reshape(base.shape)
+
+    base_variance, series = summed(lowest, influence)
     chain_variance = variance_of_mean(series)
+    half = len(series) // 2
+    change = series[-half:] - series[:half]
+    skews = (
+        imbalance(widths[0] * first, widths[0] * rest[0], lowest.value),
+        imbalance(steps * rest[:-1], steps * rest[1:], higher.value),
+    )
+    skew_variance, skew_series = summed(skews[0], _by_rung(*skews))
+    skew_error = math.sqrt(skew_variance + variance_of_mean(skew_series))
 
     with np.errstate(invalid="ignore", over="ignore"):  # zero likelihood leaves no moments
         mean = np.append(first.mean(), rest.mean(1))
@@ -129,6 +153,8 @@ def estimate(
         chain_variance=chain_variance,
         quadrature_error=abs(departure),
         autocorrelation=float(autocorrelation_time(_without_stragglers(series))),
+        drift=Discrepancy(float(change.mean()), math.sqrt(variance_of_mean(change))),
+        imbalance=Discrepancy(float(skews[0].value + skews[1].value.sum()), skew_error),
         rules={name: offset + float(value) for name, value in rules.items()},
         used_fhw=used_fhw,
         overlap=np.append(lowest.overlap, higher.overlap),

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import softmax
 
 
 class Ratio(NamedTuple):
@@ -51,3 +52,34 @@ def bennett(lower: np.ndarray, upper: np.ndarray, log_odds: float = 0.0) -> Rati
     return Ratio(
         value, up / up_mean[..., None] - 1, 1 - down / down_mean[..., None], up_mean + down_mean
     )
+
+
+def imbalance(lower: np.ndarray, upper: np.ndarray, log_ratio: np.ndarray) -> Ratio:
+    """The difference between a bridge that leans on the lower draws and one on the upper.
+
+    Both estimate `log_ratio`, so they differ only if the draws do not come from their rungs.
+    """
+    bridges = []
+    for log_odds in (-1.0, 1.0):
+        shift = (log_odds - log_ratio)[..., None]
+        up, down = _logistic(lower + shift), _logistic(-upper - shift)
+        up_mean, down_mean = up.mean(-1, keepdims=True), down.mean(-1, keepdims=True)
+        value = np.log(up_mean / down_mean)[..., 0] - log_odds
+        bridges.append((value, up / up_mean, -down / down_mean, (up_mean + down_mean)[..., 0]))
+    return Ratio(*map(np.subtract, *bridges))
+
+
+def pareto_k(log_weights: np.ndarray) -> float:
+    """The shape of the weights' tail, by the fit of Zhang and Stephens (2009).
+
+    BlackJAX's version would compile again for every number of weights.
+    """
+    count = int(min(len(log_weights) / 5, 3 * np.sqrt(len(log_weights))))
+    top = np.exp(np.sort(log_weights)[-count - 1 :] - log_weights.max())
+    excess = top[1:] - top[0]
+    if not (quartile := excess[count // 4]) > 1e-100:
+        return 0.0 if top[0] > 0.5 else np.inf
+    rates = 1 / excess[-1] + (1 - np.sqrt(40 / np.arange(0.5, 40))) / (3 * quartile)
+    shapes = np.log1p(-rates[:, None] * excess).mean(1)
+    rate = softmax(count * (np.log(-rates / shapes) - shapes)) @ rates
+    return float(np.log1p(-rate * excess).mean())

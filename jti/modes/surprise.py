@@ -1,35 +1,64 @@
-"""Sifting many prior draws for those that the known modes explain worst."""
+"""Ranking many cheap points by how badly the known modes explain them.
+
+Judging a point takes one evaluation and climbing takes dozens, so this reaches far smaller basins
+than random starts would.
+"""
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jti.model.density import Data
+from jti.modes.atlas import Atlas
 from jti.references.gaussian import times
-from jti.references.mixture import PackedMixture
+from jti.references.mixture import PackedMixture, pack
+from jti.runtime.devices import Program
+from jti.runtime.memory import work_per_draw
 from jti.runtime.particles import Plan
-from jti.support.trees import choose
-from jti.tempering.chunk import key_from
+from jti.support.trees import choose, concatenate
+from jti.tempering.sampler import Sampler
+
+# However costly the likelihood, enough for a basin that holds a few ten-thousandths of the prior.
+FEWEST_POINTS = 2**15
+MOST_POINTS = 2**20
+AFFORDABLE_WORK = 3e8  # numbers computed, so a cheap likelihood gets a wider search
+# In more dimensions than this no number of blind points finds a small basin.
+MAX_SEARCHABLE_SIZE = 64
+FEWEST_POINTS_BEYOND = 2**11
+_POOL_NUMBERS = 2**20
+
+
+class Lanes(NamedTuple):
+    """A lane's points are `origin + weights @ (two prior draws less their median)`.
+
+    Pairs from a small pool give millions of points with no random numbers, and their weights give
+    every spread from the prior's down to a mode's, as the rungs of a ladder would.
+    """
+
+    origin: Any
+    weights: Any
+    first_pair: Any
+    strides: Any
 
 
 class Sieve(NamedTuple):
     data: Data
+    pool: Any
     modes: PackedMixture  # with each mode's log density as its height
-    rounds: Any
+    first_round: Any
+    last_round: Any
 
 
-def sift(plan: Plan, sieve: Sieve, group: tuple[Any, Any, Any]) -> tuple[Any, Any]:
-    """Each lane's most surprising draw, and its surprise.
+def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Any, Any]:
+    """Each lane's most surprising point, and its surprise."""
+    density, modes, pooled = plan.density, sieve.modes, len(sieve.pool)
 
-    A lane moves its prior draws to `anchor + pull * (draw - anchor)`.
-    """
-    density, modes = plan.density, sieve.modes
-
-    def lane(seed: Any, anchor: Any, pull: Any) -> tuple[Any, Any]:
-        state = anchor + pull * (density.sample(sieve.data, key_from(seed)) - anchor)
+    def judge(state: Any) -> tuple[Any, Any]:
         height = density.log_prior(sieve.data, state) + density.log_likelihood(sieve.data, state)
 
         def compare(index: Any, least: Any) -> Any:
@@ -38,10 +67,77 @@ def sift(plan: Plan, sieve: Sieve, group: tuple[Any, Any, Any]) -> tuple[Any, An
 
         return state, jax.lax.fori_loop(0, modes.used, compare, jnp.full_like(height, jnp.inf))
 
-    def draw(index: Any, best: tuple[Any, Any]) -> tuple[Any, Any]:
-        # Threefry gives independent streams for distinct keys, however alike they are.
-        new = plan.over_chains(lane, seeds + index.astype(seeds.dtype), anchors, pulls)
+    def try_round(index: Any, best: tuple[Any, Any]) -> tuple[Any, Any]:
+        rows = lanes.first_pair + index % pooled * lanes.strides + index // pooled * jnp.arange(2)
+        states = lanes.origin + (lanes.weights[..., None] * sieve.pool[rows % pooled]).sum(1)
+        new = plan.over_chains(judge, states)
         return choose(new[1] > best[1], new, best)
 
-    seeds, anchors, pulls = group
-    return jax.lax.fori_loop(0, sieve.rounds, draw, (anchors, jnp.full_like(pulls, -jnp.inf)))
+    start = lanes.origin, jnp.full_like(lanes.origin[:, 0], -jnp.inf)
+    return jax.lax.fori_loop(sieve.first_round, sieve.last_round, try_round, start)
+
+
+def points_to_rank(plan: Plan, effort: float, max_evaluations: float) -> float:
+    size = plan.density.size
+    if size > MAX_SEARCHABLE_SIZE:
+        return effort * FEWEST_POINTS_BEYOND
+    affordable = min(AFFORDABLE_WORK / work_per_draw(plan.density), max_evaluations / 8)
+    return effort * float(
+        np.clip(affordable, FEWEST_POINTS, min(MOST_POINTS, FEWEST_POINTS << size))
+    )
+
+
+def _pool_size(size: int) -> int:
+    return int(np.clip(2 ** math.floor(math.log2(_POOL_NUMBERS / size)), 64, 2048))
+
+
+def lay_lanes(rng: np.random.Generator, count: int, pooled: int) -> tuple[Lanes, np.ndarray]:
+    """Lanes without origins, and how far each is to move from the prior's median to a mode.
+
+    A third have the prior's spread, a third are narrower, and a third also close in on a mode.
+    """
+    kind, angle = np.arange(count) % 3, rng.uniform(1, 3, count) * math.pi / 8
+    spread = np.choose(kind, [1, rng.uniform(0.5, 1, count), 0.15 ** rng.random(count)])
+    weights = spread[:, None] * np.column_stack([np.cos(angle), np.sin(angle)])
+    first_pair, halves = rng.integers(pooled // 2, size=(2, count, 2), dtype=np.int32)
+    lanes = Lanes(None, weights * rng.choice([-1, 1], (count, 2)), first_pair, 2 * halves + 1)
+    return lanes, (kind == 2) * (1 - spread)
+
+
+def blank_ranking(sampler: Sampler) -> tuple[Program, Sieve, Lanes]:
+    """The program, with arguments of the right shapes for a dense basis."""
+    size, count = sampler.density.size, 2 * sampler.plan.width
+    lanes = lay_lanes(np.random.default_rng(0), count, 2)[0]._replace(
+        origin=np.zeros((count, size))
+    )
+    shapes = sampler.floats((np.zeros((_pool_size(size), size)), pack([], [], np.eye(size))))
+    return rank, Sieve(sampler.data, *shapes, np.int32(0), np.int32(0)), sampler.floats(lanes)
+
+
+def surprising_points(
+    sampler: Sampler, atlas: Atlas, prior_states: np.ndarray, points: float
+) -> np.ndarray:
+    """The best of each lane, most surprising first."""
+    sampler.budget.require()
+    rng, count = sampler.rng, 2 * sampler.population
+    modes = sorted(atlas.modes, key=lambda mode: -mode.log_mass)[: atlas.capacity]
+    packed = pack(
+        [mode.shape for mode in modes], [mode.height for mode in modes], atlas.basis.factor
+    )
+    pool = np.resize(prior_states, (_pool_size(len(atlas.scale)), len(atlas.scale)))
+    centre = np.median(pool, 0)
+    lanes, pulls = lay_lanes(rng, count, len(pool))
+    anchors = rng.choice([mode.shape.mean for mode in modes], count)
+    lanes = sampler.floats(lanes._replace(origin=centre + pulls[:, None] * (anchors - centre)))
+    groups = [
+        Lanes(*part) for part in zip(*(np.split(leaf, sampler.devices.groups) for leaf in lanes))
+    ]
+    shapes = sampler.devices.share(sampler.floats((pool - centre, packed)))
+    states, surprise = lanes.origin, np.full(count, -np.inf)
+    for ends in sampler.budget.slices(rank, math.ceil(points / count)):
+        sieve = Sieve(sampler.data, *shapes, *np.array(ends, np.int32))
+        new_states, new_surprise = concatenate(sampler.map(rank, sieve, groups))
+        states = np.where((new_surprise > surprise)[:, None], new_states, states)
+        surprise = np.maximum(new_surprise, surprise)
+        sampler.budget.evaluations += (ends[1] - ends[0]) * count
+    return states[np.argsort(-surprise, kind="stable")]

@@ -133,3 +133,41 @@ def _with_best_tails(mixture: Mixture, points: np.ndarray, log_target: np.ndarra
         candidates,
         key=lambda option: float(log_mean_exp((log_target - option.log_density(distances)) / 2)),
     )
+
+
+def balanced_gaussian(points: np.ndarray, scores: np.ndarray, *, dense: bool) -> Gaussian:
+    """The Gaussian of least Fisher divergence: between the draws' spread and the scores' inverse.
+
+    It needs no start, and is exact for a Gaussian once there are more draws than dimensions.
+    """
+    (centre, spread), (_, steepness) = robust_scale(points), robust_scale(scores)
+    known = (spread > 0) & (steepness > 0)
+    scale = np.sqrt(
+        np.divide(spread, steepness, out=np.where(spread > 0, spread**2, 1), where=known)
+    )
+    scale = np.where(known, np.minimum(scale, 2 * spread), scale)  # a flat top has no steepness
+    if not dense:
+        return Gaussian(centre, scale)
+    values, axes = np.linalg.eigh(_tamed_covariance((points - centre) / scale))
+    root = scale[:, None] * axes * np.sqrt(values)
+    values, axes = np.linalg.eigh(_tamed_covariance(scores @ root))
+    return Gaussian(centre, root @ axes * np.maximum(values, 1 / 16) ** -0.25)
+
+
+def aligned_with_scores(shape: Gaussian, scores: np.ndarray) -> Gaussian:
+    """The same Gaussian, on axes along which the scores too are uncorrelated."""
+    if shape.factor.ndim == 1:
+        return shape
+    axes = np.linalg.eigh(_tamed_covariance(scores @ shape.factor))[1]
+    return Gaussian(shape.mean, shape.factor @ axes)
+
+
+def _tamed_covariance(rows: np.ndarray) -> np.ndarray:
+    """With far outliers drawn in, and shrunk enough to be definite however few the rows."""
+    rows = rows - np.median(rows, 0)
+    lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+    limit = 3 * np.median(lengths) + 1
+    rows = rows * limit / np.maximum(lengths, limit)
+    count, size = rows.shape
+    floor = 1e-8 if count > 2 * size else 0.1
+    return np.atleast_2d(np.cov(rows.T)) + floor * np.eye(size)

@@ -8,8 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from jti.results.result import with_error
-
 _INTERVAL = 0.1
 
 
@@ -37,14 +35,6 @@ class Progress(ExitStack):
             self._write = self._write or self._open()
             self._write(describe())
             self._last = time.monotonic()
-
-    def follow(self, run: Any, label: str = "") -> None:
-        def describe() -> str:
-            history = run.state.history
-            state = f"log Z = {with_error(*history[-1][1:])}" if history else "warming up"
-            return f"{label or 'jti'}: {state}, {run.sampler.evaluations:,} evaluations"
-
-        run.sampler.on_progress = lambda: self.show(describe)
 
     def _open(self) -> Callable[[str], Any]:
         if self._in_notebook:

@@ -160,7 +160,7 @@ class Result:
         return html_table(self._table())
 
 
-RESULT_RECORDS = (Result, LegResult, Problem)
+RESULT_RECORDS = {"Result": Result, "LegResult": LegResult, "Problem": Problem}
 
 
 def load(path: str | os.PathLike[str]) -> Result:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import threading
 from collections import OrderedDict
@@ -14,44 +13,22 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from threadpoolctl import ThreadpoolController
 
-from jti.runtime.particles import Plan
+from jti.runtime.budget import Budget
+from jti.runtime.particles import Plan, evaluate_plainly
+from jti.runtime.workarounds import compiler_options, lower_for_cpu
 
 Program = Callable[[Plan, Any, Any], Any]
 
-# Compiling takes most of a small model's first run. These cut it by a third for about a tenth of
-# the sampling speed. XLA dropped the first option after JAX 0.10.
-_QUICK_CPU_COMPILATION = (
-    {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 2}
-    if jax.__version_info__ < (0, 11)
-    else {"xla_backend_optimization_level": 1}
-)
-# Splitting a large operation between threads gives wrong numbers inside a loop on JAX 0.10.
-_SAFE_CPU_COMPILATION = (
-    {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
-    if jax.__version_info__ < (0, 12)
-    else {}
-)
-_KEPT_PROGRAMS = 192
+_KEPT_PROGRAMS = 192  # each holds memory maps, of which a process may have only so many
 _compiled: OrderedDict[Any, Future] = OrderedDict()
 _lock = threading.Lock()
 
 
 @cache
 def workers() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(os.cpu_count() or 1, 4), thread_name_prefix="jti")
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    importlib.import_module("scipy.linalg")  # XLA loads SciPy's BLAS only when first needed
-    return ThreadpoolController().select(user_api="blas")
-
-
-def single_threaded_blas() -> Any:
-    """A context for a round of work. The groups fill the cores, and BLAS threads would spin."""
-    return _blas().limit(limits=1)
+    """With threads to spare, so that a call left behind holds up no later run."""
+    return ThreadPoolExecutor(32 + (os.cpu_count() or 1), thread_name_prefix="jti")
 
 
 class Devices:
@@ -72,25 +49,22 @@ class Devices:
             return self._place(tree, self.everywhere)
         return jax.device_put(tree, self.everywhere)
 
-    def map(self, program: Program, plan: Plan, shared: Any, groups: list[Any]) -> list[Any]:
+    def map(
+        self, program: Program, plan: Plan, shared: Any, groups: list[Any], budget: Budget
+    ) -> list[Any]:
         """`program(plan, shared, group)` for each group, as NumPy arrays."""
-        compiled = self.compile(program, plan, shared, groups[0]).result()
-        if self.sharded:
-            padded = groups + groups[:1] * (self.groups - len(groups))
-            stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-            split = NamedSharding(self.mesh, PartitionSpec("groups"))
-            results = _to_host(compiled(self.share(shared), self._place(stacked, split)))
-            return [jax.tree.map(lambda leaf, i=i: leaf[i], results) for i in range(len(groups))]
+        compiled = budget.wait(self.compile(program, plan, shared, groups[0]))
 
-        def run(group: Any) -> Any:
-            return _to_host(compiled(shared, group))
+        def start(shared: Any, group: Any) -> Future:
+            return workers().submit(lambda: jax.tree.map(np.asarray, compiled(shared, group)))
 
-        others = [workers().submit(run, group) for group in groups[1:]]
-        return [run(groups[0]), *(other.result() for other in others)]
-
-    def is_new(self, program: Program, plan: Plan) -> bool:
-        with _lock:
-            return not any(key[0] is program and key[1] == plan for key in _compiled)
+        if not self.sharded:
+            return list(map(budget.wait, [start(shared, group) for group in groups]))
+        padded = groups + groups[:1] * (self.groups - len(groups))
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
+        split = NamedSharding(self.mesh, PartitionSpec("groups"))
+        results = budget.wait(start(self.share(shared), self._place(stacked, split)))
+        return [jax.tree.map(lambda leaf, i=i: leaf[i], results) for i in range(len(groups))]
 
     def compile(self, program: Program, plan: Plan, shared: Any, group: Any) -> Future:
         """Starts compiling in the background, unless these shapes have been seen."""
@@ -99,19 +73,20 @@ class Devices:
         with _lock:
             if key not in _compiled:
                 lowered = self._lower(partial(program, plan), shared, group)
-                _compiled[key] = workers().submit(lowered.compile, self._options(plan))
+                _compiled[key] = workers().submit(lowered.compile, self._options(program, plan))
                 if len(_compiled) > _KEPT_PROGRAMS:
                     _compiled.popitem(last=False)
             _compiled.move_to_end(key)
             return _compiled[key]
 
-    def _options(self, plan: Plan) -> dict[str, Any]:
+    def _options(self, program: Program, plan: Plan) -> dict[str, Any]:
         if not self.on_cpu:
             return {}
-        return {
-            **_SAFE_CPU_COMPILATION,
-            **(_QUICK_CPU_COMPILATION if plan.density.continuous else {}),
-        }
+        return compiler_options(
+            quick=plan.density.continuous,
+            plain=program is evaluate_plainly,
+            has_fft="fft" in plan.operations,
+        )
 
     def _lower(self, function: Callable[[Any, Any], Any], shared: Any, group: Any) -> Any:
         def described(tree: Any, sharding: Any, leading: tuple[int, ...] = ()) -> Any:
@@ -141,7 +116,8 @@ class Devices:
             group = described(group, self.everywhere)
         with jax.default_matmul_precision("highest"):
             jitted = jax.jit(whole, out_shardings=self.everywhere)
-            return jitted.lower(described(shared, self.everywhere), group)
+            traced = jitted.trace(described(shared, self.everywhere), group)
+            return lower_for_cpu(traced) if self.on_cpu else traced.lower()
 
     @staticmethod
     def _place(tree: Any, sharding: Any) -> Any:
@@ -152,7 +128,3 @@ class Devices:
             return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
         return jax.tree.map(place, tree)
-
-
-def _to_host(tree: Any) -> Any:
-    return jax.tree.map(np.asarray, tree)

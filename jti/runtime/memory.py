@@ -23,13 +23,17 @@ CPU_BLOCK_BYTES = 2**28  # a CPU gains nothing from blocks far larger than its c
 _COPIES_PER_SLOT = 100
 
 
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
 def _shapes(jaxpr: Any) -> Iterator[tuple[int, ...]]:
     """Of every array that a computation makes."""
-    for equation in jaxpr.eqns:
-        for variable in equation.outvars:
-            yield getattr(variable.aval, "shape", ())
-        for inner in jaxprs_in_params(equation.params):
-            yield from _shapes(inner)
+    for equation in _equations(jaxpr):
+        yield from (getattr(variable.aval, "shape", ()) for variable in equation.outvars)
 
 
 def _largest_array(function: Function) -> float:
@@ -63,8 +67,8 @@ def _work(jaxpr: Any) -> float:
 
 
 def work_per_draw(density: Density) -> float:
-    """Roughly how many numbers it takes to draw from the prior and evaluate the model there."""
-    functions = density.sample, density.log_prior, density.values, density.likelihood
+    """Roughly how many numbers it takes to evaluate the model at a new point."""
+    functions = density.log_prior, density.values, density.likelihood
     return 20 * density.size + sum(_work(function.jaxpr.jaxpr) for function in functions)
 
 
@@ -101,6 +105,8 @@ def plan_batch(
             f"{per_chain / 2**30:,.1f} GiB for one gradient), but the device has "
             f"{available / 2**30:,.0f} GiB."
         )
-    return Plan(
-        density, kernel, asked or width, block=2 ** int(math.log2(max(room / per_chain, 1)))
+    block = 2 ** int(math.log2(max(room / per_chain, 1)))
+    operations = frozenset(
+        equation.primitive.name for part in functions for equation in _equations(part.jaxpr.jaxpr)
     )
+    return Plan(density, kernel, asked or width, block, operations)

@@ -13,6 +13,7 @@ import numpy as np
 
 from jti.model.density import Data, Density
 from jti.references.mixture import PackedMixture, log_density_and_gradient
+from jti.references.warp import Warp
 from jti.support.errors import ModelError
 
 # Users write -1e30 and below to mean zero likelihood.
@@ -26,6 +27,30 @@ class Particles(NamedTuple):
     terms: Any
     gradients: Any
 
+    @property
+    def log_prior(self) -> Any:
+        return self.terms[..., 0]
+
+    @property
+    def log_likelihood(self) -> Any:
+        return self.terms[..., 1]
+
+    @property
+    def log_posterior(self) -> Any:
+        """Up to the evidence."""
+        return self.log_prior + self.log_likelihood
+
+    @property
+    def length(self) -> int:
+        return len(self.terms)
+
+    def usable(self) -> Particles:
+        """Those of some prior density and likelihood, once `cleaned`."""
+        return self.take(np.isfinite(self.log_prior))
+
+    def without_gradients(self) -> Particles:
+        return self._replace(gradients=None)
+
     def take(self, index: Any) -> Particles:
         return jax.tree.map(lambda leaf: leaf[index], self)
 
@@ -38,6 +63,7 @@ class Plan:
     kernel: str
     width: int  # chains in a group, unless a ladder needs more
     block: int  # the most chains whose intermediate arrays fit in memory together
+    operations: frozenset[str]  # the names of the model's JAX primitives
 
     @property
     def uses_gradients(self) -> bool:
@@ -50,34 +76,40 @@ class Plan:
 
 
 class Context(NamedTuple):
-    """The arrays that all chains share. The last three are None for a model's own kernel."""
+    """The arrays that all chains share. Those after the second are None for a model's own kernel."""
 
     data: Data
     with_likelihood: Any
     reference: PackedMixture | None
     basis: Any
     whitener: Any
+    warp: Warp | None = None  # from the chains' coordinates to the model's
 
 
 @partial(jax.jit, static_argnums=0)  # so that the programs share one trace
 def evaluate_raw(plan: Plan, context: Context, state: Any) -> Particles:
     """One state's terms and gradients, exactly as the model returns them."""
-    density = plan.density
+    density, point = plan.density, state
+    if context.warp:
+        (point, log_jacobian), pull_back = jax.vjp(partial(context.warp.forward, xp=jnp), state)
 
     def term(function: Callable[..., Any]) -> tuple[Any, Any]:
         if plan.uses_gradients:
             try:
-                return jax.value_and_grad(lambda point: function(context.data, point))(state)
+                return jax.value_and_grad(partial(function, context.data))(point)
             except (ValueError, NotImplementedError) as error:  # the function itself has traced
                 advice = "JAX cannot differentiate this model. Pass kernel='random_walk'."
                 raise ModelError(f"{advice} JAX says: {error}") from error
-        return function(context.data, state), jnp.zeros_like(state) if density.continuous else None
+        return function(context.data, point), jnp.zeros_like(point) if density.continuous else None
 
     prior = term(density.log_prior)
     nothing = jax.tree.map(jnp.zeros_like, prior)
     likelihood = jax.lax.cond(
         context.with_likelihood, lambda: term(density.log_likelihood), lambda: nothing
     )
+    if context.warp:
+        prior = prior[0] + log_jacobian, *pull_back((prior[1], jnp.ones_like(log_jacobian)))
+        likelihood = likelihood[0], *pull_back((likelihood[1], jnp.zeros_like(log_jacobian)))
     reference = nothing
     if density.untransformed_prior:
         reference = term(density.log_prior_of_values)
@@ -98,3 +130,8 @@ def cleaned(particles: Particles, xp: Any = jnp) -> Particles:
 
 def evaluate(plan: Plan, context: Context, state: Any) -> Particles:
     return cleaned(evaluate_raw(plan, context, state))
+
+
+def evaluate_plainly(plan: Plan, data: Data, state: Any) -> Any:
+    """One state's log prior and likelihood, with no batch and no gradient. It is not fused."""
+    return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)

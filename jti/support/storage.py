@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def writable(path: str | os.PathLike[str]) -> Path:
@@ -49,10 +49,12 @@ def _fields(record: Any) -> dict[str, Any]:
     return record._asdict()
 
 
-def write(path: str | os.PathLike[str], sections: dict[str, Any], records: Iterable[type]) -> None:
-    """Writes trees of containers, numbers, arrays and the given `records`."""
+def write(
+    path: str | os.PathLike[str], sections: dict[str, Any], records: Mapping[str, type]
+) -> None:
+    """Writes trees of containers, numbers, arrays and `records`, which go by their keys."""
     arrays: dict[str, Any] = {}
-    known = set(records)
+    known = {record: name for name, record in records.items()}
 
     def encode(node: Any) -> Any:
         if isinstance(node, np.generic):
@@ -67,7 +69,7 @@ def write(path: str | os.PathLike[str], sections: dict[str, Any], records: Itera
             return {"array": name}
         if type(node) in known:
             fields = {name: encode(value) for name, value in _fields(node).items()}
-            return {"record": type(node).__name__, "fields": fields}
+            return {"record": known[type(node)], "fields": fields}
         if isinstance(node, Mapping):
             return {"dict": [[encode(key), encode(value)] for key, value in node.items()]}
         if type(node) in (list, tuple):
@@ -85,9 +87,10 @@ def write(path: str | os.PathLike[str], sections: dict[str, Any], records: Itera
         np.savez(file, **arrays)
 
 
-def read(path: str | os.PathLike[str], section: str, records: Iterable[type]) -> Any:
+def read(
+    path: str | os.PathLike[str], section: str, records: Mapping[str, Callable[..., Any]]
+) -> Any:
     """One section of a file, or None if the file has no such section."""
-    known: dict[str, Callable[..., Any]] = {record.__name__: record for record in records}
 
     def decode(node: Any) -> Any:
         match node:
@@ -96,7 +99,7 @@ def read(path: str | os.PathLike[str], section: str, records: Iterable[type]) ->
             case {"array": name}:
                 return archive[name]
             case {"record": name, "fields": fields}:
-                return known[name](**{key: decode(value) for key, value in fields.items()})
+                return records[name](**{key: decode(value) for key, value in fields.items()})
             case {"dict": pairs}:
                 return {decode(key): decode(value) for key, value in pairs}
             case {"list": items}:

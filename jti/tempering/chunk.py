@@ -37,7 +37,8 @@ class Schedule(NamedTuple):
     """What all slots share."""
 
     direction: Any
-    sweeps: Any
+    first_sweep: Any
+    last_sweep: Any
     num_steps: Any
     ladders: Any
 
@@ -64,10 +65,9 @@ class Chains(NamedTuple):
 
 
 class Record(NamedTuple):
-    """By sweep and slot, the integrand and its control. The rest are sums over sweeps."""
+    """By sweep and slot, and zero at sweeps not run, so the records of a chunk's slices add up."""
 
     integrand: Any
-    control: Any
     info: StepInfo
     swaps: Any  # probability of swapping with the rung below
     round_trips: Any
@@ -101,9 +101,9 @@ def run_chunk(
             move, keys, particles, slots.weights, step_size, slots.metric
         )
         values = integrand(particles)
-        row = jnp.where(slots.top, index * schedule.ladders + slots.ladder, room)
+        place = jnp.where(slots.top, index * schedule.ladders + slots.ladder, room)
         draws = jax.tree.map(
-            lambda kept, new: kept.at[row].set(new, mode="drop"), record.draws, particles
+            lambda kept, new: kept.at[place].set(new, mode="drop"), record.draws, particles
         )
 
         partner = slots.partners[:, index % 2]
@@ -115,16 +115,12 @@ def run_chunk(
         # Both halves of a pair compute the same chance and read the same uniform.
         swap = (gap != 0) & (noise.uniforms[index, jnp.maximum(own, partner)] < chance)
         from_base = jnp.where(swap, exact | from_base[partner], from_base)
-        return Chains(choose(swap, other, particles), from_base & ~slots.top), Record(
-            record.integrand.at[index].set(values),
-            record.control.at[index].set(info.control),
-            jax.tree.map(jnp.add, record.info, info),
-            record.swaps + jnp.where(gap > 0, chance, 0),
-            record.round_trips + (from_base & slots.top),
-            draws,
-        )
+        row = values, info, jnp.where(gap > 0, chance, 0), from_base & slots.top
+        series = jax.tree.map(lambda old, new: old.at[index].set(new), record[:-1], row)
+        moved = Chains(choose(swap, other, particles), from_base & ~slots.top)
+        return moved, Record._make([*series, draws])
 
-    series, total = jnp.zeros((MAX_SWEEPS, width), dtype), jnp.zeros(width, dtype)
-    info = jax.tree.map(lambda _: total, StepInfo())
-    empty = Record(series, series, info, total, total, jax.tree.map(jnp.zeros_like, offers))
-    return jax.lax.fori_loop(0, schedule.sweeps, sweep, (chains, empty))
+    zeros = jnp.zeros((MAX_SWEEPS, width), dtype)
+    info = jax.tree.map(lambda _: zeros, StepInfo())
+    empty = Record(zeros, info, zeros, zeros > 0, jax.tree.map(jnp.zeros_like, offers))
+    return jax.lax.fori_loop(schedule.first_sweep, schedule.last_sweep, sweep, (chains, empty))

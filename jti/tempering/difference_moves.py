@@ -9,7 +9,7 @@ from jti.support.trees import concatenate
 from jti.tempering.sampler import Sampler
 
 
-def leap(
+def move_by_differences(
     sampler: Sampler, weights: np.ndarray, particles: Particles, prior_states: np.ndarray
 ) -> Particles:
     """Offers each chain the difference of two states, in all coordinates or in a few.

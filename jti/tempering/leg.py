@@ -10,6 +10,7 @@ import numpy as np
 
 from jti.estimators.guarded import Estimate, estimate
 from jti.runtime.particles import Particles
+from jti.support.errors import Problem
 from jti.support.trees import concatenate
 from jti.tempering import tuning
 from jti.tempering.chunk import EXACT_DRAW, MAX_SWEEPS, Chains, Record, Slots
@@ -17,7 +18,7 @@ from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, spread_evenly
 from jti.tempering.path import Path
 from jti.tempering.sampler import BLOCKS_PER_CALL, Sampler
-from jti.tempering.walk import Rungs, scout
+from jti.tempering.walk import Rungs, walk
 
 MAX_DRAWS = 4096
 CONTROLLED_SWEEPS = 256
@@ -52,6 +53,8 @@ class Leg:
     tally: Tally
     retunings: int = 0
     caution: int = 0
+    # What follows from the draws, kept until there are more of them.
+    problems: list[Problem] | None = field(default=None, init=False, repr=False)
     _estimates: dict[bool, Estimate] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -95,49 +98,62 @@ class Leg:
             )
         return self._estimates[controlled]
 
+    @property
+    def barrier(self) -> float:
+        """The expected number of failed swaps on the way along the leg."""
+        rate = np.maximum(self.swap_rate, 1e-3)
+        return float(((1 - rate) / rate).sum())
+
+    def posterior_draws(self) -> Particles:
+        """The top rung's kept draws, in the model's own coordinates."""
+        return self.path.to_model(self.tally.draws)
+
     def add_base(self, sampler: Sampler, count: int) -> None:
-        """Adds exact draws at β = 0, as far as the budget allows."""
+        """Adds exact draws at β = 0. Those made before the budget ends are kept."""
         batch, parts = 4 * BLOCKS_PER_CALL * sampler.population, [self.base]
-        for done in range(0, count, batch):
-            if sampler.exhausted and len(parts[-1]) > 0:
-                break
-            drawn = sampler.draw_base(
-                self.path, min(batch, count - done + count % 2), antithetic=True
-            )
-            parts.append(self.path.integrand(drawn.terms))
-        self.base = np.concatenate(parts)
-        self._estimates.clear()
+        try:
+            for done in range(0, count, batch):
+                drawn = sampler.draw_base(
+                    self.path, min(batch, count - done + count % 2), antithetic=True
+                )
+                parts.append(self.path.integrand(drawn.terms))
+        finally:
+            self.base = np.concatenate(parts)
+            self.problems, self._estimates = None, {}
 
     def extend(self, sampler: Sampler, sweeps: int) -> None:
-        """Records more sweeps, as far as the budget allows."""
+        """Records more sweeps. Those made before the budget ends are kept."""
         tally, slots, done = self.tally, self._slots(), self.sweeps
         integrand, controls = [tally.integrand], [tally.controls]
         longest = min(MAX_SWEEPS, BLOCKS_PER_CALL * len(self.betas))
         if not self.path.likelihood:
             longest = 2 * min(len(self.betas), 4)
         end = done + sweeps + sweeps % 2
-        while done < end and not (done and sampler.exhausted):
-            length, spent = min(longest, end - done), sampler.evaluations
-            records = self._advance(sampler, slots, length)
-            integrand.append(self._by_rung([record.integrand[:length] for record in records]))
-            if done < CONTROLLED_SWEEPS:
-                controls.append(self._by_rung([record.control[:length] for record in records]))
-            tally.swaps = tally.swaps + self._by_rung([record.swaps for record in records]).sum(-1)
-            tally.round_trips += int(sum(record.round_trips.sum() for record in records))
-            divergent = self._by_rung([record.info.divergent for record in records])
-            tally.divergences += int(divergent[-1].sum())
-            tally.evaluations += sampler.evaluations - spent
-            self._keep_draws(records, done, length)
-            done += length
-        tally.integrand, tally.controls = (
-            np.ascontiguousarray(np.concatenate(parts, 1)) for parts in (integrand, controls)
-        )
-        self._estimates.clear()
+        try:
+            while done < end:
+                length, spent = min(longest, end - done), sampler.budget.evaluations
+                records = self._advance(sampler, slots, length)
+                info = jax.tree.map(lambda *parts: list(parts), *(part.info for part in records))
+                integrand.append(self._by_rung([part.integrand for part in records], length))
+                if done < CONTROLLED_SWEEPS:
+                    controls.append(self._by_rung(info.control, length))
+                swaps = self._by_rung([part.swaps for part in records], length)
+                tally.swaps = tally.swaps + swaps.sum((1, 2))
+                tally.round_trips += int(sum(part.round_trips.sum() for part in records))
+                tally.divergences += int(self._by_rung(info.divergent, length)[-1].sum())
+                tally.evaluations += sampler.budget.evaluations - spent
+                self._keep_draws(records, done, length)
+                done += length
+        finally:
+            tally.integrand, tally.controls = (
+                np.ascontiguousarray(np.concatenate(parts, 1)) for parts in (integrand, controls)
+            )
+            self.problems, self._estimates = None, {}
 
     def settle(self, sampler: Sampler, sweeps: int) -> None:
         """Unrecorded sweeps that adapt each rung's step size."""
         records = self._advance(sampler, self._slots(), sweeps)
-        acceptance = self._by_rung([record.info.acceptance for record in records]).mean(-1) / sweeps
+        acceptance = self._by_rung([part.info.acceptance for part in records], sweeps).mean((1, 2))
         longest = 1.15 * tuning.TRAJECTORY * self.effort / self.num_steps
         adapted = tuning.adapt_step_size(
             sampler, self.step_size, acceptance, longest=min(longest, 1.0), caution=self.caution
@@ -171,7 +187,8 @@ class Leg:
     def _redraw_top(self, sampler: Sampler) -> None:
         """A path that ends at the prior can draw that end exactly, necks and all."""
         each = self.ladders_per_group
-        drawn = sampler.evaluate(sampler.draw_prior_states(self.ladders), self.path)
+        states, warp = sampler.draw_prior_states(self.ladders), self.path.warp
+        drawn = sampler.evaluate(warp.inverse(states)[0] if warp else states, self.path)
         rows = np.arange(self.width)
         rows[(len(self.betas) - 1) * each :][:each] = self.width + np.arange(each)
         for group, chain in enumerate(self.chains):
@@ -195,11 +212,11 @@ class Leg:
             active & (rung == count - 1),
         )
 
-    def _by_rung(self, groups: list[np.ndarray]) -> np.ndarray:
-        """From each group's (..., slots) to (rungs, ..., ladders)."""
+    def _by_rung(self, groups: list[np.ndarray], sweeps: int) -> np.ndarray:
+        """From each group's (sweeps, slots) to (rungs, sweeps, ladders)."""
         shape = len(self.betas), self.ladders_per_group
-        split = [part[..., : math.prod(shape)].reshape(*part.shape[:-1], *shape) for part in groups]
-        return np.moveaxis(np.concatenate(split, -1, dtype=float), -2, 0)
+        split = [part[:sweeps, : math.prod(shape)].reshape(sweeps, *shape) for part in groups]
+        return np.concatenate(split, -1, dtype=float).swapaxes(0, 1)
 
     def _keep_draws(self, records: list[Record], done: int, length: int) -> None:
         """Keeps every `thinning`-th sweep of the top rung, thinning further as the run grows."""
@@ -278,7 +295,9 @@ def _lay(
     ]
     tally = _empty_tally(sampler, len(betas), each * groups)
     leg = Leg(path, betas, step_size, metric, 1, chains, base, tally, retunings, caution)
-    leg.num_steps = tuning.choose_num_steps(sampler, float(np.median(step_size)), leg.effort)
+    leg.num_steps = tuning.choose_num_steps(
+        sampler, float(np.median(step_size)), leg.effort, patient=bool(path.reference)
+    )
     for _ in range(1 + 2 * retunings):
         leg.settle(sampler, 2 if len(betas) == 1 else 6)
     return leg
@@ -287,11 +306,11 @@ def _lay(
 def start_leg(
     sampler: Sampler, path: Path, exact: Particles, ladder: int | np.ndarray | None = None
 ) -> tuple[Leg, Particles]:
-    """Scouts a path from `exact` draws and lays a ladder: adapted, of a count, or as given.
+    """Walks a path from `exact` draws and lays a ladder: adapted, of a count, or as given.
 
-    Also returns the scout's draws at β = 1.
+    Also returns the walk's draws at β = 1.
     """
-    source = scout(sampler, path, exact)
+    source = walk(sampler, path, exact)
     if isinstance(ladder, np.ndarray):
         betas = ladder
     else:
@@ -301,7 +320,9 @@ def start_leg(
     return _lay(sampler, path, source, betas[1:], np.zeros(0)), source.draws[-1]
 
 
-def retune(sampler: Sampler, leg: Leg, ladder: int | np.ndarray | None, *, cautious: bool) -> Leg:
+def retune(
+    sampler: Sampler, leg: Leg, ladder: int | np.ndarray | None, *, cautious: bool, fewest: int = 1
+) -> Leg:
     """The leg afresh, with rejection evened out and, from the second time, longer moves."""
     if isinstance(ladder, np.ndarray):
         betas = ladder
@@ -309,7 +330,9 @@ def retune(sampler: Sampler, leg: Leg, ladder: int | np.ndarray | None, *, cauti
         # Rejection saturates at 1, so its odds are the better measure of a wide interval.
         distances = np.minimum(leg.rejection / np.sqrt(1 - leg.rejection), 4)
         unit = TARGET_REJECTION / math.sqrt(1 - TARGET_REJECTION)
-        count = ladder or 1 + _filling_count(sampler, max(math.ceil(distances.sum() / unit), 1))
+        count = ladder or 1 + _filling_count(
+            sampler, max(math.ceil(distances.sum() / unit), fewest)
+        )
         betas = spread_evenly(np.append(0, leg.betas), distances, count)
     return _lay(
         sampler,

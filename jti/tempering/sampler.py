@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jti.model.density import Data
-from jti.modes.climb import climb
-from jti.modes.surprise import Sieve, sift
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import pack
+from jti.runtime.budget import Budget
 from jti.runtime.devices import Devices, Program
-from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_raw
+from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_plainly, evaluate_raw
 from jti.support.errors import KernelError
-from jti.support.trees import concatenate
 from jti.tempering.chunk import (
     Chains,
     Noise,
@@ -34,12 +30,8 @@ from jti.tempering.kernels import Metric
 from jti.tempering.path import Path
 
 BLOCKS_PER_CALL = 8
-ALWAYS_DENSE = 128
+ALWAYS_DENSE = 128  # parameters up to which a matrix product costs no more than the rest of a step
 PRIOR_PATH = Path()
-
-
-class BudgetSpent(Exception):
-    """Interrupts a round that the budget cannot pay for."""
 
 
 def _over_used_blocks(plan: Plan, function: Callable[[Any], Any], rows: Any, count: Any) -> Any:
@@ -74,57 +66,48 @@ def _evaluate_program(plan: Plan, context: Context, group: tuple[Any, Any]) -> A
 class Sampler:
     """One model on one set of devices, with its random stream and its budget."""
 
-    def __init__(self, plan: Plan, data: Data, devices: Devices, rng: np.random.Generator) -> None:
-        self.plan, self.density, self.devices, self.rng = plan, plan.density, devices, rng
-        self.data = devices.share(data)
-        self.evaluations = 0
-        self.max_evaluations = math.inf
-        self.deadline = math.inf
-        self.on_progress: Callable[[], None] = lambda: None
-        size = self.density.size
-        self.basis = Gaussian(
+    def __init__(
+        self, plan: Plan, data: Data, devices: Devices, rng: np.random.Generator, budget: Budget
+    ) -> None:
+        self.plan, self.density, self.devices = plan, plan.density, devices
+        self.data, self.rng, self.budget = devices.share(data), rng, budget
+        size = self.density.size if self.density.continuous else 0
+        self._axes = Gaussian(
             np.zeros(size), np.eye(size) if size <= ALWAYS_DENSE else np.ones(size)
         )
-        self._context: tuple[Path, Gaussian, Context] | None = None
+        self._context: tuple[Path, Context] | None = None
         self._blanks: dict[int, Particles] = {}
 
     @property
     def population(self) -> int:
         return self.plan.width * self.devices.groups
 
-    @property
-    def sifting_lanes(self) -> int:
-        return 2 * self.plan.width
+    def basis(self, path: Path) -> Gaussian:
+        return path.basis or self._axes
 
-    @property
-    def exhausted(self) -> bool:
-        return self.evaluations >= self.max_evaluations or time.monotonic() >= self.deadline
-
-    def compile_ahead(self, *, sifting: bool) -> None:
+    def compile_ahead(self, *others: tuple[Program, Any, Any]) -> None:
         """Compiles the programs of a usual run side by side, in the order they will be needed."""
-        plan, width = self.plan, self.plan.width
-        if not self.devices.is_new(_sample_program, plan):
-            return
-        room, context = self.blank(BLOCKS_PER_CALL * width), self.context(PRIOR_PATH)
-        rows = room.state, np.int32(0)
-        seeds = np.zeros((len(room.terms), 2), np.uint32)
-        self.devices.compile(_sample_program, plan, self.data, (seeds, np.int32(0)))
-        self.devices.compile(_evaluate_program, plan, context, rows)
-        if self.density.continuous and self.density.size <= ALWAYS_DENSE:
-            if plan.uses_gradients:
-                few = self.blank(width // 4)
-                self.devices.compile(climb, plan, (context, few.state[0]), few[:2])
-            self.devices.compile(run_chunk, plan, *self.blank_chunk())
-            if sifting and plan.uses_gradients and context.reference:
-                lanes = self.blank(self.sifting_lanes)
-                seeds = np.zeros((self.sifting_lanes, 2), np.uint32)
-                sieve = Sieve(self.data, context.reference, np.int32(0))
-                self.devices.compile(sift, plan, sieve, (seeds, lanes.state, lanes.terms[:, 0]))
-        self.devices.compile(_report_program, plan, self.data, rows)
+        room = self.blank(BLOCKS_PER_CALL * self.plan.width)
+        rows, seeds = (room.state, np.int32(0)), np.zeros((room.length, 2), np.uint32)
+        programs = [
+            (_sample_program, self.data, (seeds, np.int32(0))),
+            (_evaluate_program, self.context(PRIOR_PATH), rows),
+            *others,
+            (_report_program, self.data, rows),
+            (evaluate_plainly, self.data, room.take(0).state),
+        ]
+        for program in programs:
+            self.start_compiling(*program)
+
+    def start_compiling(self, program: Program, shared: Any, group: Any) -> None:
+        self.budget.require()
+        self.devices.compile(program, self.plan, shared, group)
+
+    def seeds(self, count: int) -> np.ndarray:
+        return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
     def draw_prior_states(self, count: int) -> Any:
-        seeds = self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
-        return self._map_rows(_sample_program, self.data, seeds)
+        return self._map_rows(_sample_program, self.data, self.seeds(count), self.budget)
 
     def draw_base(self, path: Path, count: int, *, antithetic: bool = False) -> Particles:
         """Exact draws from the start of a path."""
@@ -136,47 +119,17 @@ class Sampler:
         return cleaned(self.evaluate_raw(states, path), np)
 
     def evaluate_raw(self, states: Any, path: Path = PRIOR_PATH) -> Particles:
-        self._require_budget()
-        states = self._as_states(states)
-        terms, gradients = self._map_rows(_evaluate_program, self.context(path), states)
-        self.evaluations += len(terms)
+        self.budget.require()
+        states, context = self.as_states(states), self.context(path)
+        terms, gradients = self._map_rows(
+            _evaluate_program, context, states, self.budget, path.likelihood
+        )
+        self.budget.evaluations += len(terms)
         return Particles(states, terms, gradients)
 
     def report(self, states: Any) -> Any:
-        """States in the user's coordinates."""
-        return self._map_rows(_report_program, self.data, self._as_states(states))
-
-    def climb(self, starts: np.ndarray, weights: np.ndarray, scale: np.ndarray) -> np.ndarray:
-        """The end of a climb from each start, with `scale` as the unit of length."""
-        self._require_budget()
-        width = self.plan.width // 4
-        rows = np.arange(-(-len(starts) // width) * width).reshape(-1, width) % len(starts)
-        groups = [self._floats((starts[row], weights[row])) for row in rows]
-        ends, costs = zip(*self.map(climb, (self.context(PRIOR_PATH), self._floats(scale)), groups))
-        self.evaluations += int(sum(costs))
-        return np.concatenate(ends)[: len(starts)]
-
-    def sift(
-        self,
-        modes: list[Gaussian],
-        heights: list[float],
-        anchors: np.ndarray,
-        pulls: np.ndarray,
-        rounds: int,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each lane, the most surprising of `rounds` prior draws, and its surprise."""
-        self._require_budget()
-        affordable = (self.max_evaluations - self.evaluations) / len(pulls)
-        rounds = math.ceil(min(rounds, affordable))
-        sieve = Sieve(
-            self.data, self._floats(pack(modes, heights, self.basis.factor)), np.int32(rounds)
-        )
-        seeds = self.rng.integers(2**32, size=(len(pulls), 2), dtype=np.uint32)
-        parts = (
-            np.split(part, self.devices.groups) for part in (seeds, *self._floats((anchors, pulls)))
-        )
-        self.evaluations += rounds * len(pulls)
-        return concatenate(self.map(sift, sieve, list(zip(*parts))))
+        """States in the user's coordinates, even when the budget is spent."""
+        return self._map_rows(_report_program, self.data, self.as_states(states), Budget())
 
     def advance(
         self,
@@ -188,40 +141,42 @@ class Sampler:
         ladders: int = 0,
     ) -> tuple[list[Chains], list[Record]]:
         """Runs one chunk in every group, offering exact draws to its `ladders`."""
-        offers = [self.blank(BLOCKS_PER_CALL * len(slots.beta))] * len(chains)
+        width = len(slots.beta)
+        offers = [self.blank(BLOCKS_PER_CALL * width)] * len(chains)
         if each := ladders * -(-sweeps // 2):
             drawn = self.draw_base(path, each * len(chains))
-            rows = np.arange(len(offers[0].terms)) % each
+            rows = np.arange(offers[0].length) % each
             offers = [drawn.take(rows + each * group) for group in range(len(chains))]
         else:
-            self._require_budget()
-        counts = np.array([sweeps, num_steps, ladders], np.int32)
-        shared = self.context(path), Schedule(self._floats(path.direction), *counts)
-        slots = self._floats(slots)
-        groups = [
-            (self._noise(self.rng, len(slots.beta)), chain, slots, offer)
-            for chain, offer in zip(chains, offers)
-        ]
-        moved, records = zip(*self.map(run_chunk, shared, groups))
-        self.evaluations += int(sum(record.info.evaluations.sum() for record in records))
+            self.budget.require()
+        slots, noises = self.floats(slots), [self._noise(self.rng, width) for _ in chains]
+        task, records = (run_chunk, path.likelihood), None
+        for ends in self.budget.slices(task, sweeps, weight=num_steps * width * len(chains)):
+            counts = np.array([*ends, num_steps, ladders], np.int32)
+            shared = self.context(path), Schedule(self.floats(path.direction), *counts)
+            groups = list(zip(noises, chains, [slots] * len(chains), offers))
+            chains, new = map(list, zip(*self.map(run_chunk, shared, groups)))
+            records = jax.tree.map(np.add, records, new) if records else new
+        assert records
+        self.budget.evaluations += int(sum(record.info.evaluations.sum() for record in records))
         if self.density.kernel and any(record.info.failed.any() for record in records):
             raise KernelError(self.density.kernel.failure)
-        return list(moved), list(records)
+        return chains, records
 
     def context(self, path: Path) -> Context:
-        if self._context is None or self._context[:2] != (path, self.basis):
+        if self._context is None or self._context[0] is not path:
             shape: Any = None, None, None
             if self.density.continuous:
-                factor, mixture = self.basis.factor, path.reference
+                basis, mixture = self.basis(path), path.reference
                 reference = (
-                    pack(mixture.components, mixture.heights(), factor, mixture.radial())
+                    pack(mixture.components, mixture.heights(), basis.factor, mixture.radial())
                     if mixture
-                    else pack([], [], factor)
+                    else pack([], [], basis.factor)
                 )
-                shape = self._floats((reference, factor, self.basis.whitener))
+                shape = self.floats((reference, basis.factor, basis.whitener, path.warp))
             shared = self.devices.share((np.bool_(path.likelihood), *shape))
-            self._context = path, self.basis, Context(self.data, *shared)
-        return self._context[2]
+            self._context = path, Context(self.data, *shared)
+        return self._context[1]
 
     def blank(self, count: int) -> Particles:
         """Particles full of zeros, for arguments that a call will not read."""
@@ -237,55 +192,54 @@ class Sampler:
             )
         return self._blanks[count]
 
-    def blank_chunk(self) -> tuple[Any, Any]:
-        """Arguments of the right shapes for a built-in kernel's `run_chunk`."""
+    def blank_chunk(self, path: Path = PRIOR_PATH) -> tuple[Program, Any, Any]:
+        """A built-in kernel's chunk, with arguments of the right shapes."""
         width = self.plan.width
         chains, offers = self.blank(width), self.blank(BLOCKS_PER_CALL * width)
-        number, index, flag = chains.terms[:, 0], np.zeros(width, np.int32), np.zeros(width, bool)
+        number, index, flag = chains.log_prior, np.zeros(width, np.int32), np.zeros(width, bool)
         metric, pairs = Metric(*[chains.state] * 4), np.stack([index, index], 1)
         slots = Slots(number, chains.terms, number, metric, index, pairs, flag)
         noise = self._noise(np.random.default_rng(0), width)
-        shared = self.context(PRIOR_PATH), Schedule(chains.terms[0], *index[:3])
-        return shared, (noise, Chains(chains, flag), slots, offers)
+        shared = self.context(path), Schedule(chains.terms[0], *index[:4])
+        return run_chunk, shared, (noise, Chains(chains, flag), slots, offers)
 
-    def _require_budget(self) -> None:
-        if self.exhausted:
-            raise BudgetSpent
-        self.on_progress()
-
-    def _noise(self, rng: np.random.Generator, width: int) -> Noise:
-        return self._floats(draw_noise(rng, width, jittered=self.density.continuous))
-
-    def _floats(self, tree: Any) -> Any:
+    def floats(self, tree: Any) -> Any:
+        """In the run's precision."""
         dtype = self.density.dtype
         return jax.tree.map(
             lambda leaf: leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf, tree
         )
 
-    def _as_states(self, states: Any) -> Any:
-        return self._floats(states) if self.density.continuous else states
-
-    def map(self, program: Program, shared: Any, groups: list[Any]) -> list[Any]:
+    def map(
+        self, program: Program, shared: Any, groups: list[Any], budget: Budget | None = None
+    ) -> list[Any]:
         at_once = self.devices.groups
         return [
             result
             for start in range(0, len(groups), at_once)
             for result in self.devices.map(
-                program, self.plan, shared, groups[start : start + at_once]
+                program, self.plan, shared, groups[start : start + at_once], budget or self.budget
             )
         ]
 
-    def _map_rows(self, program: Program, shared: Any, states: Any) -> Any:
+    def _noise(self, rng: np.random.Generator, width: int) -> Noise:
+        return self.floats(draw_noise(rng, width, jittered=self.density.continuous))
+
+    def as_states(self, states: Any) -> Any:
+        return self.floats(states) if self.density.continuous else states
+
+    def _map_rows(
+        self, program: Program, shared: Any, states: Any, budget: Budget, costly: bool = True
+    ) -> Any:
         """Applies a program of fixed size to any number of states, shared evenly by the groups."""
         count, width = len(jax.tree.leaves(states)[0]), self.plan.width
-        room = BLOCKS_PER_CALL * width
-        each = min(room, -(-count // self.population) * width)
-        groups = []
-        for start in range(0, count, each):
-            rows = np.minimum(start + np.arange(room), count - 1)
-            padded = jax.tree.map(lambda leaf, rows=rows: leaf[rows], states)
-            groups.append((padded, np.int32(min(each, count - start))))
-        return jax.tree.map(
-            lambda *leaves: np.concatenate([leaf[:each] for leaf in leaves])[:count],
-            *self.map(program, shared, groups),
-        )
+        blocks, parts = -(-count // self.population), []
+        for first, last in budget.slices((program, costly), blocks, most=BLOCKS_PER_CALL):
+            each, groups = (last - first) * width, []
+            for start in range(first * self.population, min(last * self.population, count), each):
+                rows = np.minimum(start + np.arange(BLOCKS_PER_CALL * width), count - 1)
+                padded = jax.tree.map(lambda leaf, rows=rows: leaf[rows], states)
+                groups.append((padded, np.int32(min(each, count - start))))
+            results = self.map(program, shared, groups, budget)
+            parts += jax.tree.map(lambda leaf, each=each: leaf[:each], results)
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)

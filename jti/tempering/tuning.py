@@ -16,6 +16,8 @@ from jti.tempering.sampler import Sampler
 
 # A quarter of an oscillation takes a Gaussian draw to an independent one.
 TRAJECTORY = math.pi / 2
+# Chains near the posterior give the number and have few rungs, so they can afford more steps.
+PATIENCE = 3
 
 
 def first_step_size(sampler: Sampler) -> float:
@@ -24,14 +26,17 @@ def first_step_size(sampler: Sampler) -> float:
     return min(0.8, 1.3 * sampler.density.size ** (-0.25 if sampler.plan.uses_gradients else -0.5))
 
 
-def choose_num_steps(sampler: Sampler, step_size: float, effort: int = 1) -> int:
+def choose_num_steps(
+    sampler: Sampler, step_size: float, effort: int = 1, *, patient: bool = False
+) -> int:
     """The steps in a move. A batch shares one count, so that no chain waits for another."""
     size = sampler.density.size
     if not sampler.density.continuous:
         return effort
     if not sampler.plan.uses_gradients:
         return effort * min(4 + 2 * size, 128)
-    return effort * int(np.clip(round(TRAJECTORY / step_size), 2, 2 + 1.5 * size**0.25))
+    most = (2 + 1.5 * size**0.25) * (PATIENCE if patient else 1)
+    return effort * int(np.clip(round(TRAJECTORY / step_size), 2, most))
 
 
 def adapt_step_size(
@@ -60,7 +65,7 @@ def fit_metric(
     """A rung's metric from draws near it, along the shared basis."""
     if not sampler.density.continuous:
         return None
-    basis, rows = sampler.basis, slice(256)
+    basis, rows = sampler.basis(path), slice(256)
     position = times(basis.whitener, particles.state[rows].astype(float))
     gradients = np.nan_to_num(particles.gradients[rows].astype(float), posinf=0, neginf=0)
     score = times(basis.factor.T, path.weights(beta) @ gradients)

@@ -1,7 +1,7 @@
 """Warm-up: one population walks the path, and leaves a ladder with each rung's tuning.
 
 Stepping by the weights' effective size finds the scale of β in one pass, be it 1e-24. None of
-the scout's draws enters an estimate.
+the walk's draws enters an estimate.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ def move_population(
     step_size: float,
     metric: Metric | None,
     sweeps: int = 1,
+    *,
+    patient: bool = False,
 ) -> tuple[Particles, float]:
     """Moves independent chains at one β; returns them and their mean acceptance."""
     width = sampler.plan.width
@@ -57,9 +59,9 @@ def move_population(
     slots = Slots._make([*settings, own, np.stack([own, own], 1), nobody])
     starts = range(0, len(particles.terms), width)
     chains = [Chains(particles.take(slice(start, start + width)), nobody) for start in starts]
-    num_steps = tuning.choose_num_steps(sampler, step_size)
+    num_steps = tuning.choose_num_steps(sampler, step_size, patient=patient or bool(path.reference))
     chains, records = sampler.advance(path, chains, slots, sweeps, num_steps)
-    acceptance = np.mean([record.info.acceptance for record in records]) / sweeps
+    acceptance = np.mean([record.info.acceptance[:sweeps] for record in records])
     return concatenate([chain.particles for chain in chains]), float(acceptance)
 
 
@@ -77,7 +79,7 @@ def _still_remembers(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.min(np.corrcoef(ranks)) > 0.5)
 
 
-def scout(sampler: Sampler, path: Path, particles: Particles) -> Rungs:
+def walk(sampler: Sampler, path: Path, particles: Particles) -> Rungs:
     """Walks from exact draws at β = 0 to β = 1."""
     beta, step_size, metric = 0.0, tuning.first_step_size(sampler), None
     stages: list[tuple[Any, ...]] = []

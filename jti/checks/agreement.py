@@ -1,0 +1,47 @@
+"""Holding a leg against draws and estimates that owe nothing to it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from jti.checks.thresholds import UNREACHED_SHARE
+from jti.modes.atlas import Mode
+from jti.runtime.particles import Particles
+from jti.tempering.leg import Leg
+
+
+def stranded(leg: Leg, witnesses: Particles) -> np.ndarray:
+    """Which posterior draws, in the model's coordinates, lie where a reference leg never goes."""
+    with np.errstate(all="ignore"):
+        log_weights = leg.path.log_weights(leg.path.from_model(witnesses))
+    own = leg.tally.integrand[-1, -256:]
+    # A few chains that strayed into a missed mode must not make it look covered.
+    middle, high = np.quantile(own, [0.5, 0.95])
+    return ~(log_weights <= min(own.max() + 2, high + 3 * (high - middle) + 3))
+
+
+def importance_floor(leg: Leg) -> float:
+    """A value that log Z exceeds almost surely, from a reference leg's exact draws alone.
+
+    Their mean weight is unbiased for Z however badly the chains mix, so it can run low but is
+    seldom high. It can therefore refute an estimate, and never confirm one. Dropping the largest
+    weights guards against a lucky one.
+    """
+    kept = np.sort(leg.base)[:-3]
+    return float(np.logaddexp.reduce(kept) - math.log(len(leg.base)))
+
+
+def unreached(modes: list[Mode], draws: Particles, log_total: float) -> list[Mode]:
+    """The modes that could matter beside `log_total`, but whose height no draw comes near.
+
+    Heights are the same in every copy of a mode, so this holds under any symmetry.
+    """
+    highest = draws.log_posterior.max()
+    return [
+        mode
+        for mode in modes
+        if mode.log_mass > log_total + math.log(UNREACHED_SHARE)
+        and highest < mode.height - len(mode.shape.mean) / 2 - 1
+    ]

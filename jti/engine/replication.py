@@ -1,0 +1,130 @@
+"""Judging a run: at any sign of trouble, an independent attempt must reproduce the leader."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from jti.checks import problems, thresholds
+from jti.engine.rounds import Rounds
+from jti.engine.state import PRIOR, REFERENCE, Attempt, State
+from jti.engine.verdict import (
+    PASSED,
+    Verdict,
+    judge_attempt,
+    missed_by,
+    prior_leg_runs_low,
+    tolerable_share,
+)
+from jti.estimators.mixing import normal_scores, r_hat
+from jti.runtime.particles import Particles
+from jti.support.trees import concatenate
+
+COMPARED_DRAWS = 1024
+
+
+def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
+    """Depends on the state alone, so a resumed run goes on as the unbroken one would."""
+    leader = rounds_for(state.leader)
+    verdict, tolerance = judge_attempt(leader, leads=True), leader.options.tolerance
+    if verdict.problems:
+        return verdict
+    error, sharpen = state.leader.reading().std_error, partial(leader.reduce_error, tolerance)
+    if error > max(tolerance, thresholds.MAX_UNFINISHED_ERROR):
+        return Verdict([problems.too_rough("the estimate", error)], sharpen)
+    if reason := trouble(state, leader.options.path):
+        verdict = _replication(state, rounds_for, reason)
+        if verdict.problems or verdict.work:
+            return verdict
+    return Verdict([], sharpen if error > tolerance else None)
+
+
+def trouble(state: State, path: str) -> str:
+    """Why the leader needs a replicate, if it does."""
+    attempt = state.leader
+    if state.doubt or path != "both":
+        return state.doubt
+    if attempt.atlas and (attempt.atlas.optima or len(attempt.atlas.significant()) > 1):
+        return "the search found a second optimum"
+    if REFERENCE not in attempt.counted:
+        long = len(attempt.leading.betas) > thresholds.MAX_PLAIN_RUNGS
+        return "the prior leg is long, and no other checks it" if long else ""
+    if prior_leg_runs_low(attempt):
+        return "the prior leg runs low"
+    if attempt.legs[PRIOR].estimate(controlled=True).std_error > thresholds.POWERLESS_ERROR:
+        return "the prior leg is too rough to check the reference leg"
+    leg = attempt.leading
+    if attempt.repairs or leg.path.warp or leg.barrier > thresholds.MAX_PLAIN_BARRIER:
+        return "the posterior is far from Gaussian"
+    return ""
+
+
+def _replication(state: State, rounds_for: Callable[[Attempt], Rounds], reason: str) -> Verdict:
+    pending = [problems.unreplicated(reason, state.disagreements)]
+    if prior_leg_runs_low(state.leader):
+        (gap, error), value = state.leader.gap(), state.leader.reading().log_evidence
+        pending.append(problems.legs_disagree(value + gap, value, error))
+    if state.replicate is None:
+        hopeless = state.disagreements >= thresholds.MAX_REPLICATES
+        return Verdict(pending, None if hopeless else partial(_begin_replicate, state))
+    rounds = rounds_for(state.replicate)
+    verdict, tolerance = judge_attempt(rounds, leads=False), rounds.options.tolerance
+    if verdict.problems:
+        return Verdict(pending + ([] if verdict.work else verdict.problems), verdict.work)
+    # Twice the leader's error costs a quarter of its draws.
+    error, leaders = (attempt.reading().std_error for attempt in (state.replicate, state.leader))
+    enough = max(tolerance, thresholds.CHECK_ERROR)
+    sharpen = partial(rounds.reduce_error, min(2 * tolerance, enough))
+    if error > enough:
+        return Verdict(pending, sharpen)
+    if not _agree(state.leader, rounds):
+        pending[0] = problems.unreplicated(reason, state.disagreements + 1)
+        return Verdict(pending, partial(_merge, state, rounds_for))
+    return Verdict([], sharpen) if error > 2 * max(tolerance, leaders) else PASSED
+
+
+def _draws(attempt: Attempt) -> Particles:
+    draws = attempt.leading.posterior_draws()
+    return draws.take(np.linspace(0, draws.length - 1, COMPARED_DRAWS).astype(int))
+
+
+def _values_agree(first: Attempt, second: Attempt) -> bool:
+    one, other = first.reading(), second.reading()
+    error = math.hypot(one.std_error, other.std_error)
+    return abs(one.log_evidence - other.log_evidence) <= thresholds.LEGS_DIFFER * error + 1e-6
+
+
+def _agree(leader: Attempt, rounds: Rounds) -> bool:
+    """In log Z, in covering each other's draws, and on every parameter."""
+    pair = leader, rounds.attempt
+    draws = [_draws(attempt) for attempt in pair]
+    if not _values_agree(*pair) or any(
+        missed_by(attempt, others).mean() > tolerable_share(attempt)
+        for attempt, others in zip(pair, draws[::-1])
+    ):
+        return False
+    columns = np.stack([rounds.parameters.columns(part.state).values for part in draws], 1)
+    return bool(r_hat(normal_scores(columns)).max() <= thresholds.MAX_R_HAT)
+
+
+def _begin_replicate(state: State) -> None:
+    """Each disagreement shows that the search was too weak, and doubles it."""
+    state.replicate = Attempt(state.leader.normalized, effort=2.0 ** min(state.disagreements, 3))
+
+
+def _merge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:
+    """Keeps the higher attempt, since missed mass makes an estimate low, and gives it the other's
+    draws to cover. They are then no longer independent, so a fresh replicate must follow.
+    """
+    assert state.replicate is not None
+    dropped, kept = sorted([state.leader, state.replicate], key=lambda attempt: attempt.reading())
+    draws = _draws(dropped)
+    if missed_by(kept, draws).mean() <= tolerable_share(kept):
+        rounds_for(kept).improve(kept.counted[0])  # its error bar may have been too small
+    if kept.witnesses is not None:
+        kept.witnesses = concatenate([kept.witnesses, draws])
+    state.leader, state.replicate, state.disagreements = kept, None, state.disagreements + 1
+    state.doubt = state.doubt or "two attempts disagreed"

@@ -1,0 +1,44 @@
+"""Whether chains agree on every parameter. Draws have shape (draws, chains, parameters)."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy.special import ndtri, stdtr
+from scipy.stats import rankdata
+
+# A discrete value this rare has too few visits to judge, and too little mass to matter.
+_RARE = 0.02
+
+
+def normal_scores(draws: np.ndarray) -> np.ndarray:
+    """Ranks as normal deviates, stacked with those of distances from the median.
+
+    A parameter that is all but constant gets zeros.
+    """
+    flat = np.ascontiguousarray(draws.reshape(-1, draws.shape[-1]).T, float)
+    ranks = rankdata(flat, axis=1)
+    middle = (flat.shape[1] + 1) / 2
+    scores = np.stack(
+        [ndtri(ranks / middle / 2), ndtri(np.abs(ranks / middle - 1) * 0.998 + 0.001)]
+    )
+    varied = (ranks != np.median(ranks, 1, keepdims=True)).mean(1, keepdims=True) > _RARE
+    return np.where(varied, scores, 0).swapaxes(1, 2).reshape(2, *draws.shape)
+
+
+def r_hat(scores: np.ndarray) -> np.ndarray:
+    """Rank-normalised R-hat by parameter (Vehtari et al. 2021), from `normal_scores`.
+
+    With all the draws of an independent run as one chain, it is the nested R-hat of Margossian
+    et al. (2022).
+    """
+    between, within = scores.mean(1).var(1, ddof=1), scores.var(1, ddof=1).mean(1)
+    ratio = np.where(between > 1e-12, between / np.maximum(within, 1e-12), 0)
+    return np.sqrt(1 - 1 / scores.shape[1] + ratio).max(0)
+
+
+def chance_of_drift(scores: np.ndarray) -> np.ndarray:
+    """By parameter, the chance that steady chains would shift so far between their halves."""
+    half, chains = scores.shape[1] // 2, scores.shape[2]
+    shifts = scores[:, -half:].mean(1) - scores[:, :half].mean(1)
+    error = np.sqrt(shifts.var(1, ddof=1) / chains + 1e-12)
+    return 2 * stdtr(chains - 1, -np.abs(shifts.mean(1) / error).max(0))

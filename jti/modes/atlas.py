@@ -1,0 +1,71 @@
+"""The list of modes."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from jti.checks.thresholds import NEGLIGIBLE
+from jti.references.gaussian import Gaussian
+from jti.references.mixture import capacity
+
+SAME_LEVEL = 0.1  # in log likelihood; copies of a mode under a symmetry differ by less
+
+
+@dataclass(frozen=True, eq=False)
+class Mode:
+    shape: Gaussian
+    height: float
+
+    @property
+    def log_mass(self) -> float:
+        """The Laplace approximation."""
+        return (
+            self.height + self.shape.log_volume + len(self.shape.mean) / 2 * math.log(2 * math.pi)
+        )
+
+    def covers(self, points: np.ndarray, heights: np.ndarray) -> np.ndarray:
+        """Whether points lie within this mode, and are not a spike on it."""
+        inside = self.shape.squared_distance(points) < len(self.shape.mean) + 8
+        return inside & (heights < self.height + 0.5)
+
+
+@dataclass
+class Atlas:
+    """What a search has found."""
+
+    scale: np.ndarray  # of the prior
+    basis: Gaussian  # for the prior leg's kernel
+    log_prior_mass: float = 0.0  # a rough upper bound
+    densest_prior: float = math.inf  # a climb that passes this log prior is in a funnel's neck
+    modes: list[Mode] = field(default_factory=list)
+    starts: int = 0
+    # A state at each separate optimum, however light, by its log likelihood.
+    optima: dict[float, np.ndarray] = field(default_factory=dict)
+    recaptured: bool = True  # false if fresh searches of a rugged surface never agreed
+
+    @property
+    def log_mass(self) -> float:
+        return float(np.logaddexp.reduce([-np.inf, *(mode.log_mass for mode in self.modes)]))
+
+    @property
+    def dense(self) -> bool:
+        return self.basis.factor.ndim == 2
+
+    @property
+    def capacity(self) -> int:
+        return capacity(len(self.scale), self.dense)
+
+    @property
+    def heaviest(self) -> Mode:
+        return max(self.modes, key=lambda mode: mode.log_mass)
+
+    def significant(self) -> list[Mode]:
+        floor = self.log_mass - NEGLIGIBLE
+        return [mode for mode in self.modes if mode.log_mass > floor]
+
+    def add_optimum(self, log_likelihood: float, state: np.ndarray) -> None:
+        if all(abs(log_likelihood - level) > SAME_LEVEL for level in self.optima):
+            self.optima[log_likelihood] = state

@@ -1,0 +1,105 @@
+"""Annealing by one coordinate at a time, for a rugged surface such as a period search's.
+
+A blind point must have every coordinate right at once. A chain keeps the easy ones right while it
+tries value after value of the hard one. Only the search uses these chains, so they need not be
+exact.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jti.model.density import Data
+from jti.runtime.particles import Plan
+from jti.support.trees import choose, concatenate
+from jti.tempering.sampler import Sampler
+
+_STEPS_PER_CALL = 512
+_SMALLEST_STEP, _LARGEST_STEP = -4.5, 0.5  # as powers of 10, in prior scales
+_APPROACH = 0.1  # the share of the steps spent getting from the prior to the peaks' temperature
+
+
+class _Moves(NamedTuple):
+    """By step and chain. Made on the host, since a generator in a program is slow to compile."""
+
+    beta: Any
+    coordinate: Any
+    amount: Any  # a step or, for a jump, the new value
+    is_jump: Any
+    allowance: Any  # the fall in log density that the move may make
+
+
+class _Walkers(NamedTuple):
+    state: Any
+    log_prior: Any
+    log_likelihood: Any
+
+
+def _run(plan: Plan, shared: tuple[Data, Any, Any], group: tuple[_Walkers, _Moves]) -> _Walkers:
+    (data, first, last), (walkers, moves) = shared, group
+
+    def step(walker: _Walkers, move: _Moves) -> _Walkers:
+        changed = jnp.where(move.is_jump, 0, walker.state) + move.amount
+        state = jnp.where(jnp.arange(len(changed)) == move.coordinate, changed, walker.state)
+        density = plan.density
+        new = _Walkers(state, density.log_prior(data, state), density.log_likelihood(data, state))
+        gain = move.beta * (new.log_likelihood - walker.log_likelihood)
+        gain += jnp.where(move.is_jump, 0, new.log_prior - walker.log_prior)
+        finite = jnp.isfinite(new.log_prior + new.log_likelihood)
+        return choose(finite & (gain > -move.allowance), new, walker)
+
+    def all_step(index: Any, walkers: _Walkers) -> _Walkers:
+        return plan.over_chains(step, walkers, jax.tree.map(lambda leaf: leaf[index], moves))
+
+    return jax.lax.fori_loop(first, last, all_step, walkers)
+
+
+def anneal_coordinates(
+    sampler: Sampler, scale: np.ndarray, jump_odds: np.ndarray, depth: float, steps: int
+) -> np.ndarray:
+    """The ends of fresh chains from the prior.
+
+    Args:
+        scale: The prior's, by coordinate.
+        jump_odds: How often each coordinate is redrawn from the prior, as against the others.
+        depth: The nats between a typical peak and the highest, which sets where cooling slows.
+        steps: For each chain.
+    """
+    rng, count, groups = sampler.rng, sampler.population, sampler.devices.groups
+    starts = sampler.evaluate(sampler.draw_prior_states(count))
+    parts = (np.split(leaf, groups) for leaf in (starts.state, *starts.terms.T[:2]))
+    walkers = [_Walkers(*part) for part in zip(*parts)]
+    warm = 1 / (depth + 10)
+    betas = np.exp(
+        np.interp(np.arange(steps) / steps, [0, _APPROACH, 1], np.log([warm**2, warm, 1]))
+    )
+    shape = _STEPS_PER_CALL, count
+    for done in range(0, steps, _STEPS_PER_CALL):
+        sampler.budget.require()
+        # Mixing fresh draws with their neighbours in rank fills the gaps between them.
+        ladder = np.sort(sampler.draw_prior_states(8 * count), 0)
+        is_jump = rng.random(shape) < 0.5
+        jumping = rng.choice(len(scale), shape, p=jump_odds / jump_odds.sum())
+        coordinate = np.where(is_jump, jumping, rng.integers(len(scale), size=shape))
+        row, between = rng.integers(len(ladder) - 1, size=shape), rng.random(shape)
+        with np.errstate(invalid="ignore"):
+            value = (1 - between) * ladder[row, coordinate] + between * ladder[row + 1, coordinate]
+        size = scale[coordinate] * 10 ** rng.uniform(_SMALLEST_STEP, _LARGEST_STEP, shape)
+        moves = _Moves(
+            np.broadcast_to(np.resize(betas[done:], shape[0])[:, None], shape),
+            coordinate.astype(np.int32),
+            np.where(is_jump, value, size * rng.standard_normal(shape)),
+            is_jump,
+            rng.exponential(size=shape),
+        )
+        parts = (np.split(leaf, groups, 1) for leaf in sampler.floats(moves))
+        by_group = [_Moves(*part) for part in zip(*parts)]
+        for ends in sampler.budget.slices(_run, min(_STEPS_PER_CALL, steps - done)):
+            shared = sampler.data, *np.array(ends, np.int32)
+            walkers = sampler.map(_run, shared, list(zip(walkers, by_group)))
+            sampler.budget.evaluations += (ends[1] - ends[0]) * count
+    return concatenate(walkers).state

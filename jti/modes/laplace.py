@@ -1,0 +1,82 @@
+"""Laplace fits, with curvature from differences of gradients so that nothing new is compiled."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from jti.modes.atlas import Atlas, Mode
+from jti.references.gaussian import Gaussian, times
+from jti.tempering.sampler import Sampler
+
+MAX_DENSE = 2048
+MAX_NEWTON_STEPS = 12
+_PROBE = 0.1  # finite differences span this many standard deviations
+_STRIDES = np.append(0, 2.0 ** np.arange(2, -13, -1))[:, None]
+
+
+def _differences(sampler: Sampler, shape: Gaussian, probes: np.ndarray) -> np.ndarray:
+    """How each term's gradient changes along each probe, in whitened coordinates."""
+    moves = _PROBE * times(shape.factor, probes)
+    ends = sampler.evaluate(shape.mean + np.concatenate([moves, -moves]))
+    forward, backward = np.split(np.nan_to_num(ends.gradients[:, :2], posinf=0, neginf=0), 2)
+    return times(shape.factor.T, (backward - forward).swapaxes(0, 1) / (2 * _PROBE))
+
+
+def _diagonal_products(sampler: Sampler, shape: Gaussian) -> np.ndarray:
+    """Rows whose mean is the Hessian's diagonal, and whose scatter comes from the rest of it."""
+    probes = sampler.rng.choice([-1.0, 1.0], (32, len(shape.mean)))
+    return _differences(sampler, shape, probes).sum(0) * probes
+
+
+def needs_dense_basis(sampler: Sampler, point: np.ndarray, scale: np.ndarray) -> bool:
+    """Whether the curvature at a point shows correlations that a matrix could afford to remove."""
+    if len(point) > MAX_DENSE:
+        return False
+    products = _diagonal_products(sampler, Gaussian(point, scale / 100))
+    return bool((products.var(0) / np.maximum((products**2).mean(0), 1e-300)).sum() > 0.5)
+
+
+def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
+    """Newton's method from `point`. There is no mode if it runs on down a funnel's neck."""
+    scale, size = atlas.scale, len(point)
+    shape = Gaussian(point, np.diag(scale / 100) if atlas.dense else scale / 100)
+    for _ in range(MAX_NEWTON_STEPS):
+        with np.errstate(over="ignore", invalid="ignore"):
+            if atlas.dense:
+                hessian = _differences(sampler, shape, np.eye(size)).sum(0)
+                if not np.isfinite(hessian + hessian.T).all():
+                    return None
+                curvature, axes = np.linalg.eigh((hessian + hessian.T) / 2)
+                factor = shape.factor @ axes
+                in_prior_units = np.abs(factor / scale[:, None]).max(0)
+            else:
+                curvature = np.sqrt((_diagonal_products(sampler, shape) ** 2).mean(0))
+                factor, in_prior_units = shape.factor, shape.factor / scale
+            # A flat direction is no wider than the prior allows.
+            curvature = np.maximum(np.abs(curvature), (in_prior_units / 2) ** 2)
+            factor = factor / np.sqrt(curvature)
+            gradient = sampler.evaluate(shape.mean[None]).gradients[0, :2].sum(0)
+            line = sampler.evaluate(
+                shape.mean + _STRIDES * times(factor, times(factor.T, gradient))
+            )
+        best = line.take(int(np.argmax(line.log_posterior)))
+        shape = Gaussian(best.state.astype(float), factor)
+        if not -np.inf < best.log_prior < atlas.densest_prior or not np.isfinite(factor).all():
+            return None
+        gain = best.log_posterior - line.log_posterior[0]
+        if gain < 0.05 and np.abs(np.log(curvature)).max() < 1:
+            break
+    return Mode(shape, float(best.log_posterior)) if np.isfinite(shape.log_volume) else None
+
+
+def shared_basis(sampler: Sampler, mode: Mode) -> Gaussian:
+    """Axes along which both the prior and the posterior are uncorrelated at a mode.
+
+    Every Gaussian rung between them then has a diagonal metric, so all chains share one matrix
+    product and each rung needs only a vector of scales.
+    """
+    shape = mode.shape
+    if shape.factor.ndim == 1:
+        return shape
+    hessian = _differences(sampler, shape, np.eye(len(shape.mean)))[0]
+    return Gaussian(shape.mean, shape.factor @ np.linalg.eigh(hessian + hessian.T)[1])

@@ -1,0 +1,77 @@
+"""A change of coordinates that straightens funnels and skewed margins."""
+
+from __future__ import annotations
+
+from types import ModuleType
+from typing import NamedTuple
+
+import numpy as np
+
+_MAX_LOG_PRECISION = 120.0  # keeps the far tail of a reference finite in single precision
+
+
+class Margins(NamedTuple):
+    """The sinh-arcsinh map of Jones and Pewsey (2009), for each coordinate."""
+
+    shift: np.ndarray
+    scale: np.ndarray
+    skew: np.ndarray
+    power: np.ndarray  # above 1 for tails heavier than a Gaussian's
+
+    def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
+        """The values, and the log of their slopes."""
+        bent = xp.sinh(self.power * xp.arcsinh(normal) + self.skew)
+        stretch = xp.log((1 + bent**2) / (1 + normal**2)) / 2
+        return self.shift + self.scale * bent, xp.log(self.scale * self.power) + stretch
+
+    def inverse(self, values: np.ndarray) -> np.ndarray:
+        return np.sinh((np.arcsinh((values - self.shift) / self.scale) - self.skew) / self.power)
+
+
+class Conditionals(NamedTuple):
+    """Each coordinate's location and scale, given a few others that drive them.
+
+    A coordinate is pulled by the prior and by the likelihood. Each pull has a log precision and a
+    centre that are linear in the drivers, which is exact for a centred Gaussian layer. A third
+    centre, weighted by the geometric mean of the precisions, does the same for a non-centred one.
+    """
+
+    drivers: np.ndarray  # their indices; they are themselves left as they are
+    slopes: np.ndarray  # by driver, then the five linear terms, then coordinate
+    offsets: np.ndarray  # by linear term and coordinate
+
+    def __call__(self, values: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
+        """The locations and log scales."""
+        linear = xp.tensordot(values[..., self.drivers], self.slopes, 1) + self.offsets
+        prior, data, prior_centre, data_centre, shared_centre = xp.moveaxis(linear, -2, 0)
+        total = xp.logaddexp(prior, data)
+        prior_root, data_root = xp.exp((prior - total) / 2), xp.exp((data - total) / 2)
+        location = prior_root**2 * prior_centre + data_root**2 * data_centre
+        log_scale = -xp.clip(total, -_MAX_LOG_PRECISION, _MAX_LOG_PRECISION) / 2
+        return location + prior_root * data_root * shared_centre, log_scale
+
+
+class Warp(NamedTuple):
+    """From nearly Gaussian coordinates to the model's: margins, conditionals, then a linear map."""
+
+    margins: Margins
+    conditionals: Conditionals
+    centre: np.ndarray
+    factor: np.ndarray
+    whitener: np.ndarray
+    log_volume: np.ndarray
+
+    def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
+        """The model's state, and the log Jacobian of this map."""
+        values, log_slopes = self.margins.forward(normal, xp)
+        location, log_scale = self.conditionals(values, xp)
+        state = self.centre + (location + xp.exp(log_scale) * values) @ self.factor.T
+        return state, self.log_volume + (log_slopes + log_scale).sum(-1)
+
+    def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The warped coordinates, and the log Jacobian of `forward` there."""
+        white = (state - self.centre) @ self.whitener.T
+        with np.errstate(over="ignore", invalid="ignore"):  # a vague prior's draws can overflow
+            location, log_scale = self.conditionals(white)
+            normal = self.margins.inverse((white - location) * np.exp(-log_scale))
+            return normal, self.log_volume + (self.margins.forward(normal)[1] + log_scale).sum(-1)

@@ -1,0 +1,270 @@
+"""Learning a `Warp` from draws, by linear regressions on the curvature measured at them.
+
+Curvature, unlike the draws' own scatter, shows a scale's law exactly from the bulk alone. The
+warp therefore follows a funnel into a neck that no chain has yet entered.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg, special
+
+from jti.references.gaussian import Gaussian, robust_scale
+from jti.references.warp import Conditionals, Margins, Warp
+
+# From states to the gradients of the log prior and the log likelihood, on a middle axis.
+Gradients = Callable[[np.ndarray], np.ndarray]
+
+MAX_SIZE = 1024  # a warp costs a matrix product for each gradient
+_SHARED_DRIVERS = 8
+_MAX_HUBS = 4
+_SIGNIFICANCE = 30  # in squared standard errors, high because draws are correlated
+_MIN_EFFECT = 0.01  # the variance in log curvature that a driver must explain
+_SKEWS, _POWERS = np.linspace(-0.9, 0.9, 13), (0.8, 1.0, 1.15, 1.35, 1.6, 2.0)
+
+
+@dataclass(frozen=True)
+class _Sample:
+    """Draws from a density that can be probed."""
+
+    states: np.ndarray
+    gradients: np.ndarray
+    gradients_at: Gradients
+    rng: np.random.Generator
+
+    @property
+    def step(self) -> float:
+        return float(np.finfo(self.gradients.dtype).eps) ** 0.4
+
+    def curvatures(self, factor: np.ndarray, moved: np.ndarray) -> np.ndarray:
+        """At each draw, each term's curvature along the `moved` axes, plus noise of mean zero."""
+        signs = self.rng.choice([-1.0, 1.0], self.states.shape) * moved
+        change = self.gradients - self.gradients_at(self.states + self.step * signs @ factor.T)
+        return change @ factor * signs[:, None] / self.step
+
+    def hessians(self, state: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        """Each term's negative Hessian, along the columns of `factor`."""
+        gradients = self.gradients_at(np.vstack([state, state + self.step * factor.T]))
+        hessians = ((gradients[0] - gradients[1:]) @ factor / self.step).swapaxes(0, 1)
+        return (hessians + hessians.swapaxes(1, 2)) / 2
+
+
+def fit_warp(
+    states: np.ndarray, gradients: np.ndarray, gradients_at: Gradients, rng: np.random.Generator
+) -> tuple[Warp, float, bool]:
+    """The best warp found, the nats that it gains over a Gaussian, and whether it has drivers."""
+    sample, size = _Sample(states, gradients, gradients_at, rng), states.shape[1]
+    centre, scale = _location_and_scale(states)
+    axes = Gaussian(centre, np.diag(scale))
+    drivers = _find_drivers(axes.whiten(states), sample.curvatures(axes.factor, np.ones(size)))
+    candidates = [(axes, _identity(size, 0))]
+    for basis, hubs in _bases(sample, axes, drivers) if drivers else ():
+        candidates.append((basis, _fit_conditionals(sample, basis, drivers, hubs)))
+    warps = [_with_margins(states, *candidate) for candidate in candidates]
+    fits = [_mean_log_density(*warp.inverse(states)) for warp in warps]
+    best = int(np.argmax(fits))
+    return warps[best], fits[best] - _mean_log_density(states, np.zeros(1)), best > 0
+
+
+def _location_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    centre, scale = robust_scale(points)
+    return centre, np.where(scale > 0, scale, 1.0)
+
+
+def _mean_log_density(points: np.ndarray, log_jacobian: np.ndarray) -> float:
+    """Under the Gaussian that fits best, up to a constant."""
+    if not np.isfinite(points).all():
+        return -math.inf
+    scale = np.maximum(points.std(0), 1e-300)
+    volume = np.linalg.slogdet(np.atleast_2d(np.cov((points / scale).T)))[1] / 2
+    return float(-volume - np.log(scale).sum() - log_jacobian.mean())
+
+
+def _log_size(curvatures: np.ndarray) -> np.ndarray:
+    return np.log(np.abs(curvatures) + 1e-12)
+
+
+def _find_drivers(white: np.ndarray, curvatures: np.ndarray) -> list[int]:
+    """The coordinates on which others' curvature depends, by forward selection."""
+    count, size = white.shape
+    owner = np.tile(np.arange(size), 2)
+    responses = _log_size(curvatures).reshape(count, -1)
+    # A term with a small share of a coordinate's curvature matters little, however it varies.
+    shares = np.abs(curvatures) / (np.abs(curvatures).sum(1, keepdims=True) + 1e-12)
+    weights = shares.mean(0).ravel()
+    inputs = np.clip(white, -5, 5)
+    inputs, responses = inputs - inputs.mean(0), responses - responses.mean(0)
+    gram, cross = inputs.T @ inputs / count, inputs.T @ responses / count
+    unexplained, drivers = responses.var(0), list[int]()
+    while len(drivers) <= size // 2:
+        # Its own coordinate is allowed for first, or any neighbour would stand in for that.
+        variance = np.maximum(np.diag(gram), 1e-9)
+        overlap = gram[:, owner] / variance[owner]
+        partial = cross - overlap * cross[owner, np.arange(2 * size)]
+        explained = partial**2 / np.maximum(variance[:, None] - overlap * gram[:, owner], 1e-4)
+        real = (explained * count > _SIGNIFICANCE * unexplained) & ~np.isin(owner, drivers)
+        effects = (explained * real) @ weights
+        best = int(np.argmax(effects))
+        if effects[best] < _MIN_EFFECT:
+            break
+        drivers.append(best)
+        unexplained = unexplained - cross[best] ** 2 / variance[best]
+        cross = cross - np.outer(gram[best], cross[best]) / variance[best]
+        gram = gram - np.outer(gram[best], gram[best]) / variance[best]
+    return drivers
+
+
+def _bases(
+    sample: _Sample, axes: Gaussian, drivers: list[int]
+) -> Iterator[tuple[Gaussian, list[int]]]:
+    """Bases in which the driven coordinates may be independent, given the drivers and any hubs."""
+    size = len(axes.mean)
+    driven = np.setdiff1d(np.arange(size), drivers)
+    if len(driven) == 0:
+        return
+    columns = axes.factor[:, driven]
+    prior, data = sample.hessians(axes.mean, columns)
+    moves = axes.factor[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
+    other_prior = sample.hessians(axes.mean + moves, columns)[0]
+    hubs = _hubs(prior + data)
+    rest = np.setdiff1d(np.arange(len(driven)), hubs)
+    yield axes, driven[hubs].tolist()
+
+    def rotated(rows: np.ndarray, rotation: np.ndarray) -> Gaussian:
+        factor = axes.factor.copy()
+        factor[:, driven[rows]] = columns[:, rows] @ rotation
+        centre, scale = _location_and_scale(Gaussian(axes.mean, factor).whiten(sample.states))
+        return Gaussian(axes.mean + factor @ centre, factor * scale)
+
+    everything = np.arange(len(driven))
+    # With one scale in the prior and one in the likelihood, one basis makes both diagonal.
+    for rows, held in [(everything, hubs[:0]), (rest, hubs)][: 1 + (len(hubs) > 0)]:
+        block = np.ix_(rows, rows)
+        if (found := _diagonalised(prior[block], (prior + data)[block])) is not None:
+            yield rotated(rows, found[1]), driven[held].tolist()
+    # With several in the prior, each owns a space, within which the likelihood sets the axes.
+    if (found := _diagonalised(other_prior, prior)) is not None:
+        ratios, rotation = found
+        spaces = np.split(everything, 1 + np.flatnonzero(np.diff(ratios) > 1e-3 * ratios[1:]))
+        if 1 < len(spaces) <= _SHARED_DRIVERS:
+            for space in spaces:
+                part = rotation[:, space]
+                rotation[:, space] = part @ np.linalg.eigh(part.T @ data @ part)[1]
+            small = [index for space in spaces if len(space) <= _MAX_HUBS for index in space]
+            yield rotated(everything, rotation), driven[small[:_MAX_HUBS]].tolist()
+
+
+def _diagonalised(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """Generalised eigenvalues and vectors, or None unless `second` is positive definite."""
+    try:
+        return linalg.eigh(first, second)
+    except np.linalg.LinAlgError:
+        return None
+
+
+def _hubs(hessian: np.ndarray) -> np.ndarray:
+    """Coordinates that are coupled to many others, as a hierarchy's mean is."""
+    diagonal = np.abs(np.diag(hessian)) + 1e-12
+    coupling = (hessian**2 / np.outer(diagonal, diagonal)).sum(1) - 1
+    strongest = np.argsort(-coupling)[:_MAX_HUBS]
+    return strongest[coupling[strongest] > max(3 * np.median(coupling), 0.05)]
+
+
+def _identity(size: int, drivers: int) -> Conditionals:
+    """With room for 8, 64 or 512 drivers, so that few warps need a new compilation."""
+    room = 8 ** max(math.ceil(math.log(max(drivers, 1), 8)), 1)
+    offsets = np.zeros((5, size))
+    offsets[:2] = -math.log(2)
+    return Conditionals(np.zeros(room, np.int32), np.zeros((room, 5, size)), offsets)
+
+
+def _regress(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """For each coordinate, on the first axis of both, the least-squares coefficients."""
+    gram = features.swapaxes(1, 2) @ features
+    ridge = 1e-9 * np.einsum("cii->ci", gram) + 1e-4
+    gram = gram + ridge[..., None] * np.eye(gram.shape[1])
+    return np.linalg.solve(gram, features.swapaxes(1, 2) @ targets[..., None])[..., 0]
+
+
+def _predict(features: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+    return (features @ coefficients[..., None])[..., 0]
+
+
+def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
+    """Coefficients for the log of the mean curvature, which single probes can make negative."""
+    coefficients = _regress(features, _log_size(curvatures))
+    for _ in range(3):
+        ratio = curvatures * np.exp(-np.clip(_predict(features, coefficients), -100, 100))
+        coefficients += _regress(features, np.clip(ratio - 1, -4, 4))
+    return coefficients
+
+
+def _fit_conditionals(
+    sample: _Sample, basis: Gaussian, drivers: list[int], hubs: list[int]
+) -> Conditionals:
+    white, given = basis.whiten(sample.states), np.array(hubs + drivers)
+    count, size = white.shape
+    moved = ~np.isin(np.arange(size), given)
+    curvatures = sample.curvatures(basis.factor, moved)[..., moved]
+    scores = (sample.gradients @ basis.factor)[..., moved]
+    values, inputs = white[:, moved].T, white[:, given]
+
+    # Every coordinate has the strongest drivers and, if there are more, the one that suits it.
+    shared = min(len(given), _SHARED_DRIVERS if len(given) <= _SHARED_DRIVERS else len(hubs) + 3)
+    parents = np.tile(np.arange(shared), (len(values), 1))
+    if shared < len(given):
+        known = np.column_stack([np.ones(count), inputs[:, :shared]])
+        left, responses = (
+            part - known @ np.linalg.lstsq(known, part)[0]
+            for part in (inputs[:, shared:], _log_size(curvatures.sum(1)))
+        )
+        own = np.abs(responses.T @ left / np.linalg.norm(left, axis=0)).argmax(1)
+        parents = np.column_stack([parents, shared + own])
+    features = np.dstack([np.ones_like(values), inputs[:, parents].swapaxes(0, 1)])
+
+    laws = [_fit_log_linear(features, curvatures[:, term].T) for term in range(2)]
+    prior, data = (np.exp(np.clip(_predict(features, law), -100, 100)) for law in laws)
+    scale = (prior + data) ** -0.5
+    # The prior's centre is fitted to the prior's pull alone, since it must be exact in a neck.
+    pull = scores[:, 0].T + prior * values
+    centre = _regress(features * (prior * scale)[..., None], pull * scale)
+    pull += scores[:, 1].T + data * values - prior * _predict(features, centre)
+    gates = [features * (gate * scale)[..., None] for gate in (data, np.sqrt(prior * data))]
+    others = np.split(_regress(np.dstack(gates), pull * scale), 2, 1)
+
+    fitted, driven = np.stack([*laws, centre, *others], 1), np.flatnonzero(moved)
+    conditionals = _identity(size, len(given))
+    conditionals.drivers[: len(given)] = given
+    conditionals.offsets[:, driven] = fitted[..., 0].T
+    conditionals.slopes[parents, :, driven[:, None]] = fitted[..., 1:].swapaxes(1, 2)
+    return conditionals
+
+
+def _with_margins(states: np.ndarray, basis: Gaussian, conditionals: Conditionals) -> Warp:
+    white = basis.whiten(states)
+    location, log_scale = conditionals(white)
+    margins = _fit_margins((white - location) * np.exp(-log_scale))
+    volume = np.array(basis.log_volume)
+    return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)
+
+
+def _fit_margins(values: np.ndarray) -> Margins:
+    """Matches quantiles, and keeps the straight line unless a bend fits plainly better."""
+    normal = np.linspace(-2.4, 2.4, 25)
+    weights = special.softmax(-(normal**2) / 2)
+    quantiles = np.quantile(values, special.ndtr(normal), 0)
+    fits, misfits = [], []
+    for skew, power in [(0.0, 1.0), *itertools.product(_SKEWS, _POWERS)]:
+        bent, log_slopes = Margins._make([0.0, 1.0, skew, power]).forward(normal)
+        root = np.sqrt(weights) * np.exp(-log_slopes)
+        design = np.column_stack([root, root * bent])
+        (shift, scale), squares, *_ = np.linalg.lstsq(design, root[:, None] * quantiles)
+        scale = np.where(scale > 0, scale, 1.0)
+        fits.append(np.broadcast_arrays(shift, scale, skew, power))
+        misfits.append(squares / scale**2 + bool(misfits) * _SIGNIFICANCE / 2 / len(values))
+    return Margins(*np.array(fits)[np.argmin(misfits, 0), :, np.arange(values.shape[1])].T)

@@ -1,0 +1,87 @@
+"""What keeps XLA's CPU backend from hanging or giving wrong numbers, by JAX version."""
+
+from __future__ import annotations
+
+import math
+from functools import cache, partial
+from typing import Any
+
+import jax
+from jax.lax import linalg
+
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+_BEFORE_0_12 = jax.__version_info__ < (0, 12)
+# Far under the size, in multiplications, at which jaxlib shares a batch between threads.
+_UNSHARED_WORK = 8000
+_BATCHED_LAPACK_CALLS = (
+    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr schur svd "
+    "triangular_solve tridiagonal tridiagonal_solve"
+)
+
+
+def compiler_options(*, quick: bool, plain: bool, has_fft: bool) -> dict[str, Any]:
+    """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others."""
+    options: dict[str, Any] = {}
+    skipped = ["fusion"] if plain else []
+    if _BEFORE_0_12:
+        # Splitting a large operation between threads gives wrong numbers inside a loop.
+        skipped.append("cpu-parallel-task-assigner")
+        # YNNPACK miscompiles some sums of over 16,384 rows (JAX issue 39103).
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+        if has_fft:  # which waits for the thread pool from inside it, as LAPACK does below
+            options["xla_cpu_multi_thread_eigen"] = False
+    elif plain:
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
+    if skipped:
+        options["xla_disable_hlo_passes"] = ",".join(skipped)
+    # Compiling takes most of a small model's first run. These cut it by a third for about a
+    # tenth of the sampling speed.
+    if quick or plain:
+        options["xla_backend_optimization_level"] = 0 if plain else 2 if _BEFORE_0_11 else 1
+        if _BEFORE_0_11:
+            options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def lower_for_cpu(traced: jax.stages.Traced) -> jax.stages.Lowered:
+    """Lowers a program so that it cannot deadlock.
+
+    Before 0.12, jaxlib hands a batch of matrices to its thread pool and waits for it, often on one
+    of that pool's threads. As many such calls as there are cores then wait for ever, whether they
+    are in one program or several. Small slices of the batch stay on the calling thread.
+    """
+    if not _BEFORE_0_12:
+        return traced.lower()
+    return traced.lower(_private_parameters=_sliced_lapack())
+
+
+@cache
+def _sliced_lapack() -> Any:
+    from jax._src.interpreters import mlir  # private, but those releases no longer change
+    from jax._src.lax import linalg as primitives
+
+    def lowering(primitive: Any, context: Any, *operands: Any, **params: Any) -> Any:
+        shapes = [aval.shape for aval in context.avals_in]
+        vectors = primitive is linalg.tridiagonal_solve_p
+        batch = shapes[-1 if vectors else 0][:-2]
+        sides = [side for shape in shapes for side in shape[len(batch) :]]
+        work = max(sides) * (shapes[-1][-1] if vectors else min(shapes[0][-2:]) ** 2)
+        size = max(_UNSHARED_WORK // max(work, 1), 1)
+        if math.prod(batch) <= size:
+            usual = mlir._platform_specific_lowerings["cpu"][primitive].rule
+            return usual(context, *operands, **params)
+
+        def in_slices(*arrays: Any) -> Any:
+            rows = [array.reshape(-1, *array.shape[len(batch) :]) for array in arrays]
+            results = jax.lax.map(
+                lambda row: primitive.bind(*row, **params),
+                rows,
+                batch_size=size if size > 1 else None,
+            )
+            return jax.tree.map(lambda leaf: leaf.reshape(*batch, *leaf.shape[1:]), results)
+
+        return mlir.lower_fun(in_slices, primitive.multiple_results)(context, *operands)
+
+    calls = [getattr(primitives, f"{name}_p") for name in _BATCHED_LAPACK_CALLS.split()]
+    rules: Any = tuple((call, partial(lowering, call)) for call in calls)
+    return mlir.LoweringParameters(override_lowering_rules=rules)
