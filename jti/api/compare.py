@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jti.api.evidence import finish
+from jti.checks.same_data import require_same_data
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.model.definition import Model
@@ -28,6 +29,7 @@ def compare(
     models: Mapping[Any, Model],
     *,
     prior_odds: Mapping[Any, float] | None = None,
+    check_data: bool = True,
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
@@ -40,6 +42,7 @@ def compare(
         key: A JAX random key.
         models: The models, by name.
         prior_odds: Relative prior probabilities, by name. Equal by default.
+        check_data: Whether to refuse NumPyro and PyMC models whose observed data differ.
         progress: As for `evidence`.
         **options: The settings of `evidence` from `tolerance` to `precision`, for each model.
     """
@@ -56,6 +59,8 @@ def compare(
         raise ValueError(f"prior_odds must name exactly the models {list(models)}.")
     for name, value in odds.items():
         require_positive(f"prior_odds[{name!r}]", value if value != math.inf else None)
+    if check_data:
+        require_same_data(models)
     runs: dict[Hashable, Run] = {}
     results: dict[Hashable, Result] = {}
     failures: dict[Any, Exception] = {}

@@ -14,6 +14,8 @@ from jti.estimators.ratios import log_mean_exp
 from jti.estimators.series import variance_of_mean
 from jti.model.definition import Model, Prior
 from jti.model.distributions import IndependentPrior
+from jti.model.scoring import log_prob_of_draw
+from jti.model.summed_prior import with_continuous_state
 from jti.results.result import Result
 from jti.support.errors import ConvergenceError, ModelError
 from jti.tempering.ladder import effective_share
@@ -28,20 +30,21 @@ class Reweighted(NamedTuple):
     effective_draws: float
 
 
-def _functions(
-    prior: Any, args: tuple[Any, ...]
-) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+def _functions(model: Model) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """A prior's sampler and log density, in the coordinates of `Result.draws`."""
+    prior, args = with_continuous_state(model).prior, model.args
     if not isinstance(prior, Prior):
-        independent = IndependentPrior(prior, transformed=False)
+        independent = IndependentPrior(prior, transformed=not model.kernel)
 
-        def log_prob(draw: Any) -> Any:
+        def sample(key: jax.Array) -> Any:
+            return independent.evaluate(independent.sample(key))[0]
+
+        def log_prob(draw: Any) -> jax.Array:
             leaves = independent.structure.flatten_up_to(draw)
-            inside = [jnp.all(part.support(leaf)) for part, leaf in zip(independent.parts, leaves)]
-            return jnp.where(jnp.array(inside).all(), independent.evaluate(draw)[1], -jnp.inf)
+            return jnp.array(list(map(log_prob_of_draw, independent.parts, leaves))).sum()
 
         if independent.normalized:
-            return independent.sample, log_prob
+            return sample, log_prob
     elif prior.normalized and (
         density := prior.reported_log_prob if prior.report else prior.log_prob
     ):
@@ -51,7 +54,7 @@ def _functions(
         )
     raise ModelError(
         "Reweighting needs each prior's normalised density on the reported draws: NumPyro "
-        "distributions, a NumPyro model, or a jti.Prior with normalized=True."
+        "distributions, a NumPyro or PyMC model, or a jti.Prior with normalized=True."
     )
 
 
@@ -72,8 +75,10 @@ def reweight(result: Result, model: Model, prior: Any) -> Reweighted:
         raise ConvergenceError(result)
     if result.draws is None:
         raise ValueError("This result holds no draws to reweight.")
-    other = (prior.prior, prior.args) if isinstance(prior, Model) else (prior, model.args)
-    (old_sample, old), (new_sample, new) = _functions(model.prior, model.args), _functions(*other)
+    other = prior
+    if not isinstance(other, Model):
+        other = Model(prior, model.log_likelihood, model.args, kernel=model.kernel)
+    (old_sample, old), (new_sample, new) = _functions(model), _functions(other)
     key = jax.random.key(0)
     shapes = [
         jax.tree.map(jnp.shape, jax.eval_shape(sample, key)) for sample in (old_sample, new_sample)
@@ -87,7 +92,12 @@ def reweight(result: Result, model: Model, prior: Any) -> Reweighted:
         return jax.vmap(lambda draw: new(draw) - old(draw))(draws), covered
 
     log_weights, covered = map(np.asarray, evaluate(result.draws))
-    if not np.all(covered > -np.inf):
+    if np.isnan(log_weights).any():
+        raise ValueError(
+            "Some draws lie too close to a bound for floating point, so their weights are lost. "
+            "Run jti.evidence with the other prior."
+        )
+    if np.any(covered == -np.inf):
         raise ValueError(
             "The other prior has mass where the first has none. Run jti.evidence on it."
         )

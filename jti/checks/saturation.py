@@ -27,7 +27,7 @@ _RELATIVE_STEP = 0.01
 # The terms are extrapolated from these shares of the way to the wall, where rounding is slight.
 _ANCHORS = np.array([0.7, 0.8, 0.9])
 # A prior that is within this many nats of its extrapolation, this far out, has not met the wall.
-_KINK, _PROBE = 0.5, 1.3
+_KINK, _PROBE = 0.05, 1.15
 _GRID = 24
 _BATCH = 128
 
@@ -72,7 +72,7 @@ def check_saturation(states: np.ndarray, evaluate: Evaluate, report: Report) -> 
     for start in range(0, len(lines), _BATCH):
         batch = lines[start : start + _BATCH]
         ends = np.concatenate([line.at([line.end, line.end + line.step]) for line in batch])
-        for line, saturated in zip(batch, _saturated(report, ends).all(1)):
+        for line, saturated in zip(batch, _all_saturated(report, ends)):
             if saturated and (wall := _wall(line, near, report)):
                 errors[line.coordinate, line.sign] = _error(line, wall, evaluate), line, wall
     if sum(error for error, *_ in errors.values()) > MAX_ERROR:
@@ -84,7 +84,7 @@ def _far_lines(states: np.ndarray, near: float) -> Iterator[_Line]:
     spreads = states.std(0)
     for sign in (1.0, -1.0):
         ends = (sign * states).max(0) + spreads
-        for coordinate in np.flatnonzero((ends > near) & (spreads > 0)):
+        for coordinate in np.flatnonzero((ends > near) & (spreads > 0)).tolist():
             draws, end = sign * states[:, coordinate], ends[coordinate]
             step = min(_STEP * spreads[coordinate], _RELATIVE_STEP * end)
             yield _Line(states[draws.argmax()], coordinate, sign, draws, end, step)
@@ -103,6 +103,10 @@ def _saturated(report: Report, pairs: np.ndarray) -> np.ndarray:
     return (values[::2] == values[1::2]) | (np.isnan(values[::2]) & np.isnan(values[1::2]))
 
 
+def _all_saturated(report: Report, pairs: np.ndarray) -> np.ndarray:
+    return np.asarray(_saturated(report, pairs).all(1))
+
+
 def _any_saturates(lines: list[_Line], near: float, report: Report) -> bool:
     """Follows all the lines at once, which clears an ordinary model in eight evaluations."""
     points = np.tile(lines[0].origin, (2, 4, 1))
@@ -119,7 +123,7 @@ def _wall(line: _Line, near: float, report: Report) -> float | None:
     for _ in range(2):
         grid = np.geomspace(low, high, _GRID // 2)
         steps = np.minimum(line.step, _RELATIVE_STEP * grid)
-        saturated = _saturated(report, line.at(np.ravel([grid, grid + steps], "F"))).all(1)
+        saturated = _all_saturated(report, line.at(np.ravel([grid, grid + steps], "F")))
         if saturated[0]:
             return None
         first = int(saturated.argmax()) if saturated.any() else len(grid) - 1

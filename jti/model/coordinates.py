@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -166,8 +167,8 @@ def _mixture_log_prob(distribution: Distribution, value: Array) -> Array:
 
 def _hull(supports: list[constraints.Constraint]) -> constraints.Constraint:
     """The least interval that holds all the supports."""
-    lows = [getattr(support, "lower_bound", None) for support in supports]
-    highs = [getattr(support, "upper_bound", None) for support in supports]
+    lows: list[Any] = [getattr(support, "lower_bound", None) for support in supports]
+    highs: list[Any] = [getattr(support, "upper_bound", None) for support in supports]
     low = None if any(x is None for x in lows) else functools.reduce(jnp.minimum, lows)
     high = None if any(x is None for x in highs) else functools.reduce(jnp.maximum, highs)
     if low is None:

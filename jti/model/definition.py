@@ -7,6 +7,10 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
 from jti.model.kernel import Kernel
 from jti.support.errors import ModelError
 
@@ -41,7 +45,8 @@ class Model:
     """A prior and a likelihood.
 
     Args:
-        prior: A pytree of NumPyro distributions, or a `Prior`.
+        prior: A pytree of NumPyro distributions, which may be empty, or a `Prior`. Discrete
+            distributions are summed out, unless there is a `kernel`.
         log_likelihood: `log_likelihood(params, *args)`, a scalar with its constants included.
         args: Data. Arrays and floats are traced, so new values of the same shape compile nothing.
             Integers, strings and other objects are static.
@@ -67,3 +72,13 @@ class Model:
             raise ModelError("A model's kernel must be a jti.Kernel.")
         if not isinstance(self.exchangeable, numbers.Integral) or self.exchangeable < 1:
             raise ModelError(f"exchangeable must be a number of labels, not {self.exchangeable!r}.")
+
+
+def scalar(name: str, value: Any, dtype: DTypeLike) -> jax.Array:
+    """What one of the user's functions returned, once it is clear that it is a real scalar."""
+    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+        found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+        raise ModelError(f"{name} must return a scalar, not {found}. Sum its terms with jnp.sum.")
+    if jnp.iscomplexobj(value):
+        raise ModelError(f"{name} must return a real scalar, not a complex one.")
+    return jnp.asarray(value, dtype)

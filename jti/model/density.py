@@ -16,11 +16,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from jti.model.definition import Model, Prior
+from jti.model.definition import Model, Prior, scalar
 from jti.model.distributions import IndependentPrior, leaf_names
 from jti.model.fingerprint import fingerprint
 from jti.model.kernel import Kernel, Terms, Tuning
 from jti.model.solvers import failures_as_nan
+from jti.model.summed_prior import with_continuous_state
 from jti.model.tracing import one_model
 from jti.support.errors import ModelError
 
@@ -102,15 +103,6 @@ def _as_array(leaf: Any, dtype: np.dtype) -> np.ndarray:
     return array.astype(dtype, copy=False) if array.dtype.kind == "f" else array
 
 
-def _scalar(name: str, value: Any, dtype: np.dtype) -> Any:
-    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
-        found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
-        raise ModelError(f"{name} must return a scalar, not {found}. Sum its terms with jnp.sum.")
-    if jnp.iscomplexobj(value):
-        raise ModelError(f"{name} must return a real scalar, not a complex one.")
-    return jnp.asarray(value, dtype)
-
-
 class _Tracer:
     """Traces functions of `(prior, args, *inputs)` and collects their arrays."""
 
@@ -148,6 +140,7 @@ def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tu
     """Splits a model into code and arrays, refusing what tracing alone shows to be wrong."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jti.Model, not {type(model).__name__}.")
+    model = with_continuous_state(model)
     own = model.prior if isinstance(model.prior, Prior) else None
     normalized = (own or IndependentPrior(model.prior, transformed=not model.kernel)).normalized
     tracer = _Tracer(model, dtype)
@@ -159,7 +152,7 @@ def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tu
     tracer.data.captured.update({function.name: function.jaxpr.consts for function in prior})
 
     def log_likelihood(_: Any, args: Any, params: Any) -> Any:
-        return _scalar("log_likelihood", model.log_likelihood(params, *args), dtype)
+        return scalar("log_likelihood", model.log_likelihood(params, *args), dtype)
 
     def report(_: Any, args: Any, params: Any) -> Any:
         return own.report(params, *args) if own and own.report else params
@@ -170,7 +163,7 @@ def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tu
         if own.report and not own.log_jacobian:
             raise ModelError("To find its mode, a Prior with report also needs log_jacobian.")
         jacobian = own.log_jacobian(params, *args) if own.log_jacobian else 0
-        return _scalar("log_jacobian", own.log_prob(params, *args) - jacobian, dtype)
+        return scalar("log_jacobian", own.log_prob(params, *args) - jacobian, dtype)
 
     state = _strongly_typed(sample.outputs)
     density = Density(
@@ -204,6 +197,7 @@ def matching_leaves(models: Sequence[Model], dtype: np.dtype) -> list[list[np.nd
     for index, model in enumerate(models):
         if not isinstance(model, Model):
             raise TypeError(f"models[{index}] must be a jti.Model, not {type(model).__name__}.")
+        model = with_continuous_state(model)
         tracer = _Tracer(model, dtype)
         shapes = dict(zip(tracer.traced, ((leaf.shape, leaf.dtype) for leaf in tracer.data.leaves)))
         static = [shapes.get(place, leaf) for place, leaf in enumerate(tracer.leaves)]
@@ -258,7 +252,7 @@ def _trace_prior(
         params = jax.tree.map(lambda leaf: jnp.asarray(leaf, tracer.dtype), params)
         state, unravel = ravel_pytree(params)
         if state.size == 0:
-            raise ModelError("The prior has no parameters.")
+            raise ModelError("The prior has no parameters. For a model without any, give {}.")
         return state
 
     def evaluate(tree: Any, state: Any) -> tuple[Any, Any]:
@@ -266,7 +260,7 @@ def _trace_prior(
 
     def log_prob(tree: Any, args: Any, state: Any) -> Any:
         value = own.log_prob(unravel(state), *args) if own else evaluate(tree, state)[1]
-        return _scalar("log_prob", value, tracer.dtype)
+        return scalar("log_prob", value, tracer.dtype)
 
     def values(tree: Any, args: Any, state: Any) -> Any:
         return unravel(state) if own else evaluate(tree, state)[0]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import jax
+import numpy as np
 import numpyro.distributions as dist
 from numpyro.distributions import Distribution
 
@@ -54,6 +56,32 @@ def layers(distribution: Distribution) -> Iterator[Distribution]:
     yield distribution
     for part in parts(distribution):
         yield from layers(part)
+
+
+def elementary(distribution: Distribution) -> Distribution:
+    """The distribution whose copies make up this one."""
+    while isinstance(distribution, dist.ExpandedDistribution | dist.Independent):
+        distribution = distribution.base_dist
+    return distribution
+
+
+class UnknownRangeError(ModelError):
+    """A discrete variable's values cannot be listed, perhaps because its bounds are traced."""
+
+
+def values_of(name: str, distribution: Distribution) -> np.ndarray:
+    """The values that each element of a discrete variable can take."""
+    base = elementary(distribution)
+    try:
+        if base.event_shape:
+            raise NotImplementedError("Its values are not scalars.")
+        with jax.ensure_compile_time_eval():
+            return np.ravel(base.enumerate_support(expand=False))
+    except (NotImplementedError, TypeError) as error:
+        raise UnknownRangeError(
+            f"The discrete variable {name} cannot be summed out. Its range must be the same for "
+            f"every element, and given by Python or NumPy numbers. NumPyro says: {error}"
+        ) from error
 
 
 def is_builtin(instance: object) -> bool:

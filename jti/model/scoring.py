@@ -68,9 +68,11 @@ def mix(weights: Distribution, terms: Array) -> Array:
 
 def log_prob_of_draw(distribution: Distribution, value: Array) -> Array:
     """The log density of a reported value, or NaN if clipping has lost the true one."""
-    found = jnp.sum(log_prob_within_support(distribution, value))
     if distribution.support.is_discrete:
-        return found
+        return jnp.sum(
+            jnp.where(_contains(distribution, value), log_prob(distribution, value), -jnp.inf)
+        )
+    found = jnp.sum(log_prob_within_support(distribution, value))
     return jnp.where(is_clipped(value).any(), jnp.nan, found)
 
 

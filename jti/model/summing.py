@@ -23,7 +23,7 @@ JointTerms = Callable[[Assignment], tuple[Array, Array]]
 class Domain(NamedTuple):
     """The values that each element of a discrete variable can take, and the variable's shape."""
 
-    values: Array | np.ndarray
+    values: np.ndarray
     shape: tuple[int, ...]
 
 
@@ -31,7 +31,7 @@ def count_assignments(domains: Mapping[str, Domain]) -> int:
     return math.prod(len(domain.values) ** math.prod(domain.shape) for domain in domains.values())
 
 
-def _assignments(domains: Mapping[str, Domain]) -> Assignment:
+def all_assignments(domains: Mapping[str, Domain]) -> Assignment:
     """Every assignment, along a first axis."""
     count, found = count_assignments(domains), {}
     number = np.arange(count)
@@ -49,25 +49,28 @@ def log_sum_exp(terms: Array) -> Array:
     return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(jnp.where(empty[..., None], 0, terms), -1))
 
 
-def _weights(terms: JointTerms, assignments: Assignment) -> tuple[Array, Array]:
-    log_prior, log_likelihood = jax.vmap(terms)(assignments)
-    return log_prior, jnp.where(jnp.isneginf(log_prior), -jnp.inf, log_prior + log_likelihood)
+def joint_terms(log_prior: Array, log_likelihood: Array) -> Array:
+    """Outside the prior, the likelihood may be undefined."""
+    return jnp.where(jnp.isneginf(log_prior), -jnp.inf, log_prior + log_likelihood)
+
+
+def marginal_terms(log_prior: Array, log_likelihood: Array) -> tuple[Array, Array]:
+    """The log prior and the log likelihood once the last axis is summed out."""
+    total, joint = log_sum_exp(log_prior), log_sum_exp(joint_terms(log_prior, log_likelihood))
+    return total, jnp.where(jnp.isneginf(total), -jnp.inf, joint - total)
 
 
 def sum_out(terms: JointTerms, domains: Mapping[str, Domain]) -> tuple[Array, Array]:
     """The log prior and the log likelihood of the continuous variables alone."""
-    if not domains:
-        return terms({})
-    log_prior, log_joint = map(log_sum_exp, _weights(terms, _assignments(domains)))
-    return log_prior, jnp.where(jnp.isneginf(log_prior), -jnp.inf, log_joint - log_prior)
+    return marginal_terms(*jax.vmap(terms)(all_assignments(domains))) if domains else terms({})
 
 
 def draw_assignment(key: Array, terms: JointTerms, domains: Mapping[str, Domain]) -> Assignment:
     """A draw of the discrete variables from their posterior, given the continuous ones."""
     if not domains:
         return {}
-    assignments = _assignments(domains)
-    chosen = jax.random.categorical(key, _weights(terms, assignments)[1])
+    assignments = all_assignments(domains)
+    chosen = jax.random.categorical(key, joint_terms(*jax.vmap(terms)(assignments)))
     return {name: values[chosen] for name, values in assignments.items()}
 
 

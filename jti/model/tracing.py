@@ -31,7 +31,8 @@ def traced_once(function: Callable[..., Any], *args: Any) -> Any:
     static = {place: leaf for place, leaf in enumerate(leaves) if not isinstance(leaf, jax.Array)}
 
     def flat(arrays: dict[int, jax.Array]) -> Any:
-        return function(*structure.unflatten(leaf for _, leaf in sorted((arrays | static).items())))
+        given = arrays | static
+        return function(*jax.tree.unflatten(structure, [given[place] for place in sorted(given)]))
 
     key = function, structure, tuple((place, id(leaf)) for place, leaf in static.items())
     arrays = {place: leaf for place, leaf in enumerate(leaves) if place not in static}

@@ -29,12 +29,14 @@ def to_arviz(draws: Any, chains: int, labels: dict[str, Any] | None = None) -> A
         for path, leaf in jax.tree.leaves_with_path(draws)
     }
     axes = {"chain", "draw", *(axis for names in dims.values() for axis in names)}
-    posterior, renamed_dims = {}, {}
+    posterior, renamed_dims = dict[str, np.ndarray](), {}
     for name, leaf in leaves.items():
         usable = _usable(name, axes, {*leaves, *posterior})
         posterior[usable] = _by_chain(leaf, chains)
         if name in dims:
-            renamed_dims[usable] = list(dims[name])
+            renamed_dims[usable] = [
+                axis or f"{usable}_dim_{i}" for i, axis in enumerate(dims[name])
+            ]
     if arviz.__version__.startswith("0."):
         return arviz.from_dict(posterior=posterior, dims=renamed_dims, coords=coords)
     return arviz.from_dict({"posterior": posterior}, dims=renamed_dims, coords=coords)

@@ -5,6 +5,8 @@ import pytest
 from scipy import special, stats
 
 import jti
+from jti.model.assembly import labels_of
+from jti.results.arviz import to_arviz
 from tests.prior_audit import Traced, audit
 
 pm = pytest.importorskip("pymc")
@@ -63,3 +65,30 @@ def test_a_prior_may_depend_on_a_label():
         pm.Normal("y", pm.Normal("x", 0, scale), observed=2.0)
     truth = special.logsumexp(stats.norm.logpdf(2, 0, np.hypot(1, [3, 0.1])), b=[0.3, 0.7])
     assert audit(jti.from_pymc(model)).log_evidence() == pytest.approx(truth, abs=1e-5)
+
+
+def test_a_bambi_model_with_its_dims_and_coords():
+    bambi, pandas = pytest.importorskip("bambi"), pytest.importorskip("pandas")
+    y, priors = np.array([0.3, -1.2, 2.0, 0.7]), {"g": bambi.Prior("Normal", mu=0, sigma=2)}
+    frame = pandas.DataFrame({"y": y, "g": ["a", "a", "b", "b"]})
+    model = jti.from_pymc(bambi.Model("y ~ 0 + g", frame, priors=priors | {"sigma": 1.0}))
+    traced, axis = Traced(model), np.linspace(-8, 8, 81)
+    covariance = np.eye(4) + 4 * np.kron(np.eye(2), np.ones((2, 2)))
+    truth = stats.multivariate_normal.logpdf(y, cov=covariance)
+    assert traced.log_evidence(axis, axis) == pytest.approx(truth, abs=1e-5)
+    posterior = to_arviz(traced.report(traced.sample(16)), 4, labels_of(model)).posterior
+    assert posterior["g"].coords[posterior["g"].dims[-1]].values.tolist() == ["a", "b"]
+
+
+def test_reweighting_to_another_pymc_prior(assert_right):
+    def rate(shape):
+        with pm.Model() as model:
+            pm.Poisson("y", pm.Gamma("rate", shape, 1.0), observed=3)
+        return jti.from_pymc(model)
+
+    draws = {"rate": np.random.default_rng(0).gamma(2 + 3, 1 / 2, 4096)}
+    result = jti.Result(stats.nbinom.logpmf(3, 2, 0.5), 0.0, 0.0, draws=draws, chains=4)
+    assert_right(jti.reweight(result, rate(2.0), rate(3.0)), stats.nbinom.logpmf(3, 3, 0.5))
+    draws["rate"][0] = 1e-300
+    with pytest.raises(ValueError, match="too close to a bound"):
+        jti.reweight(result, rate(2.0), rate(3.0))

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jti.frontends.assembly import assemble
-from jti.frontends.numpyro.discrete import TracedBoundsError
 from jti.frontends.numpyro.source import NumPyroSource
+from jti.model.assembly import assemble
 from jti.model.definition import Model
 from jti.model.density import is_traced
+from jti.model.families import UnknownRangeError
 from jti.support.errors import ModelError
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
@@ -29,7 +29,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Mod
         raise TypeError(f"model must be a NumPyro model function, not {type(model).__name__}.")
     try:
         return _convert(model, (args, kwargs))
-    except (*_NEEDS_VALUES, TracedBoundsError):
+    except (*_NEEDS_VALUES, UnknownRangeError):
         try:
             return _convert(partial(model, *args, **kwargs), ())
         except _NEEDS_VALUES as error:
@@ -44,7 +44,9 @@ def _convert(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Model:
     leaves, structure = jax.tree.flatten(inputs)
 
     def survey(arrays: dict[int, jax.Array]) -> None:
-        source.survey(*structure.unflatten(arrays.get(*pair) for pair in enumerate(leaves)))
+        source.survey(
+            *jax.tree.unflatten(structure, [arrays.get(*pair) for pair in enumerate(leaves)])
+        )
 
     jax.eval_shape(
         survey, {i: np.asarray(leaf) for i, leaf in enumerate(leaves) if is_traced(leaf)}

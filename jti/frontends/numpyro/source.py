@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
 from jax import Array
 
-from jti.frontends.assembly import Values
 from jti.frontends.numpyro.discrete import Elimination, joint_domains
 from jti.frontends.numpyro.replay import (
     Position,
@@ -24,10 +25,13 @@ from jti.frontends.numpyro.replay import (
     replay,
 )
 from jti.model import scoring
+from jti.model.assembly import Values
 from jti.model.coordinates import chart_of
 from jti.model.families import is_normalized
 from jti.model.summing import draw_assignment, key_of, sum_out
 from jti.support.errors import ModelError
+
+_WRAPPERS = (dist.MaskedDistribution, dist.ExpandedDistribution, dist.Independent)
 
 
 def _entry(values: Values, site: Site, position: Position) -> Array:
@@ -50,6 +54,18 @@ def _log_likelihood(trace: Trace) -> Array:
             scale = 1.0 if site["scale"] is None else site["scale"]
             total += jnp.sum(scale * scoring.log_prob(site["fn"], site["value"]))
     return total
+
+
+def _observations(site: Site) -> Array:
+    """A site's data, with NaN for those that a mask hides."""
+    distribution, shown = site["fn"], jnp.asarray(True)
+    value = jnp.asarray(site["value"], float)
+    shape = jnp.broadcast_shapes(value.shape, distribution.shape())
+    while isinstance(distribution, _WRAPPERS):
+        if isinstance(distribution, dist.MaskedDistribution):
+            shown &= jnp.expand_dims(distribution._mask, range(-distribution.event_dim, 0))
+        distribution = distribution.base_dist
+    return jnp.ravel(jnp.where(shown, jnp.broadcast_to(value, shape), jnp.nan))
 
 
 class NumPyroSource:
@@ -128,8 +144,11 @@ class NumPyroSource:
         trace = self._at(free, inputs, True, {})
         domains = joint_domains(trace)
         if domains is None:
-            return {name: trace[name]["value"] for name in notes(trace)}
-        if domains:
+            assignment = Elimination(self._model(*inputs), trace).draw(key_of(free))
+            if assignment is None:  # on which the deterministic sites may depend
+                return {name: trace[name]["value"] for name in notes(trace)}
+            trace = self._at(free, inputs, True, assignment)
+        elif domains:
             joint = partial(self._joint, free, inputs, True)
             trace = self._at(free, inputs, True, draw_assignment(key_of(free), joint, domains))
         return {
@@ -149,3 +168,17 @@ class NumPyroSource:
             return value
 
         return _total(replay(self._model(*inputs), score))
+
+    def observed(self, *inputs: Any) -> np.ndarray | None:
+        def at_a_draw(key: Array) -> Array | None:
+            trace = self._forward(key, inputs).values()
+            sites = [site for site in trace if site["type"] == "sample" and site["is_observed"]]
+            if not sites or any(site["infer"].get("is_auxiliary") for site in sites):
+                return None  # a factor may hold any of the data
+            return jnp.sort(jnp.concatenate(list(map(_observations, sites))))
+
+        found = jax.jit(jax.vmap(at_a_draw))(jax.random.split(jax.random.key(0)))
+        if found is None:
+            return None
+        first, second = np.asarray(found)  # which differ if `obs` depends on a latent
+        return first[~np.isnan(first)] if np.array_equal(first, second, equal_nan=True) else None

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
-from jti.frontends.assembly import assemble
+from jti.model.assembly import assemble
 from jti.model.definition import Model
 from jti.support.extras import require
 
@@ -28,4 +29,5 @@ def from_pymc(model: Any) -> Model:
     if not isinstance(model, pymc.Model):
         raise TypeError(f"model must be a pymc.Model, not {type(model).__name__}.")
     source = source_of(model)
-    return assemble(source, source, (), normalized=source.normalized)
+    converted = assemble(source, source, (), normalized=source.normalized)
+    return replace(converted, labels=source.labels)

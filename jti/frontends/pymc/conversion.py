@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, cached_property, partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,22 +15,19 @@ from jax import Array
 from pytensor.graph import Variable, ancestors
 from pytensor.tensor import TensorVariable
 
-from jti.frontends.assembly import Values
 from jti.frontends.pymc import families
 from jti.frontends.pymc.discrete import domain_of, has_dependents
 from jti.frontends.pymc.exact import Clipped, exact_chart, is_exact
 from jti.frontends.pymc.graphs import SharedData, static_shape, to_jax, view_of
+from jti.frontends.pymc.labels import Labels, Terms, split_domains
 from jti.frontends.pymc.sampling import Draw, sampler, transform_name
+from jti.model.assembly import Values
 from jti.model.charts import Chart
 from jti.model.clipping import is_clipped
-from jti.model.summing import MAX_ASSIGNMENTS, count_assignments, draw_assignment, key_of, sum_out
+from jti.model.summing import draw_assignment, key_of, sum_out
 from jti.support.errors import ModelError
 
 MAX_REJECTIONS = 100_000
-
-
-def _total(terms: list[Array]) -> Array:
-    return sum(map(jnp.sum, terms), jnp.zeros(()))
 
 
 class Conversion:
@@ -38,12 +36,9 @@ class Conversion:
         self.continuous = [rv for rv in model.free_RVs if not families.is_discrete(rv)]
         discrete = [rv for rv in model.free_RVs if families.is_discrete(rv)]
         self.summed = [rv for rv in discrete if has_dependents(model, rv)]
-        self.domains = {rv.name: domain_of(rv, data) for rv in self.summed}
-        if count_assignments(self.domains) > MAX_ASSIGNMENTS:
-            raise ModelError(
-                f"The discrete variables {list(self.domains)} have more than {MAX_ASSIGNMENTS:,} "
-                "joint values to sum over. Write labels as a pm.Mixture."
-            )
+        self.ranges = {rv.name: domain_of(rv, data) for rv in self.summed}
+        self.domains, by_row = split_domains(self.ranges)
+        self.labels = Labels(by_row)
         self.restricted = not all(families.has_default_transform(model, x) for x in self.continuous)
         exact = [rv for rv in self.continuous if is_exact(model, rv)]
         clipped = {rv: Clipped(model.rvs_to_transforms[rv]) for rv in exact}
@@ -53,7 +48,8 @@ class Conversion:
         self.charts = {rv: self._chart(rv) for rv in exact}
         self._terms = cache(self._convert_terms)
         self._terms(True)  # first, so that a density that cannot be converted is named
-        self.draws = self._samplers()
+        self.draws, examples = self._samplers()
+        self.labels.require_separate_rows(self._terms(True), examples)
         reported = model.free_RVs + model.deterministics
         self.reported = [variable.name for variable in reported]
         self.values = self._to_jax(self.model.replace_rvs_by_values(reported))
@@ -66,7 +62,7 @@ class Conversion:
         function = self._to_jax(self.model.replace_rvs_by_values(parameters))
         return lambda values: exact_chart(variable, self.shapes[variable], function(values))
 
-    def _convert_terms(self, jacobian: bool) -> Callable[[Values], tuple[Array, Array]]:
+    def _convert_terms(self, jacobian: bool) -> Terms:
         model, charts = self.model, self.charts if jacobian else {}
         prior = [rv for rv in self.continuous + self.summed if rv not in charts]
         variables = prior + model.observed_RVs + model.potentials
@@ -74,11 +70,11 @@ class Conversion:
         # PyMC leaves an angle on the whole line, where its periodic density has no finite mass.
         angles = [rv.name for rv in prior if transform_name(model, rv) == "circular"]
 
-        def terms(values: Values) -> tuple[Array, Array]:
+        def terms(values: Values) -> tuple[list[Array], list[Array]]:
             found = function(values)
             own = [chart(values).log_density(values[rv.name]) for rv, chart in charts.items()]
             own += [jnp.where(jnp.abs(values[name]) > math.pi, -jnp.inf, 0) for name in angles]
-            return _total(found[: len(prior)] + own), _total(found[len(prior) :])
+            return found[: len(prior)] + own, found[len(prior) :]
 
         return terms
 
@@ -99,22 +95,22 @@ class Conversion:
                     raise ModelError(f"The density of {variable.name!r}: {error}") from error
             raise
 
-    def _samplers(self) -> dict[str, Draw]:
+    def _samplers(self) -> tuple[dict[str, Draw], dict[str, np.ndarray]]:
         """In an order that puts parents first. A discrete variable is drawn only if it must be."""
         parents = set(ancestors(self.continuous))
-        draws, examples = {}, dict[str, np.ndarray]()
+        draws, examples = dict[str, Draw](), dict[str, np.ndarray]()
         for rv in self.model.free_RVs:
             if rv in self.charts:
                 draws[rv.name] = partial(self._draw_exactly, rv)
                 shape = jax.eval_shape(draws[rv.name], jax.random.key(0), examples).shape
                 examples[rv.name] = np.zeros(shape, rv.dtype)
             elif rv in self.summed and rv not in parents:
-                domain = self.domains[rv.name]
+                domain = self.ranges[rv.name]
                 examples[rv.name] = np.full(domain.shape, domain.values[0])
             else:
                 found = sampler(self.model, rv, self.inputs, examples, self.data)
                 draws[rv.name], examples[rv.name] = found
-        return draws
+        return draws, examples
 
     def _draw_exactly(self, variable: TensorVariable, key: Array, values: Values) -> Array:
         shape = self.shapes[variable]
@@ -135,7 +131,7 @@ class Conversion:
             values = self._drawn(jax.random.fold_in(key, count), names, {})
             return {rv.name: values[rv.name] for rv in self.continuous}
 
-        def rejected(carry: tuple[Array, Values]) -> Array:
+        def rejected(carry: tuple[Any, Values]) -> Array:
             invalid = jnp.array([jnp.isnan(value).any() for value in carry[1].values()]).any()
             return invalid & (carry[0] < MAX_REJECTIONS)
 
@@ -145,12 +141,16 @@ class Conversion:
         return jax.lax.while_loop(rejected, lambda c: (c[0] + 1, attempt(c[0])), (0, start))[1]
 
     def terms(self, free: Values, jacobian: bool) -> tuple[Array, Array]:
-        return sum_out(lambda discrete: self._terms(jacobian)(free | discrete), self.domains)
+        return sum_out(partial(self._joint, free, jacobian), self.domains)
+
+    def _joint(self, free: Values, jacobian: bool, assignment: Values) -> tuple[Array, Array]:
+        return self.labels.sum_out(self._terms(jacobian), free | assignment)
 
     def report(self, free: Values) -> Values:
-        key, other_key = jax.random.split(key_of(free))
-        values = free | draw_assignment(key, lambda z: self._terms(True)(free | z), self.domains)
-        values = self._drawn(other_key, [x for x in self.inputs if x not in values], values)
+        keys = jax.random.split(key_of(free), 3)
+        values = free | draw_assignment(keys[0], partial(self._joint, free, True), self.domains)
+        values |= self.labels.draw(keys[1], self._terms(True), values)
+        values = self._drawn(keys[2], [x for x in self.inputs if x not in values], values)
         return dict(zip(self.reported, self.values(values)))
 
     @cached_property
@@ -168,4 +168,4 @@ class Conversion:
         if missing := self.inputs.keys() - draw.keys():
             raise ModelError(f"The draws have no variable {missing.pop()!r}.")
         lost = jnp.array([is_clipped(draw[rv.name]).any() for rv in self.charts], bool).any()
-        return jnp.where(lost, jnp.nan, _total(self._untransformed_prior(draw)))
+        return jnp.where(lost, jnp.nan, sum(map(jnp.sum, self._untransformed_prior(draw))))

@@ -94,8 +94,8 @@ def exact_chart(variable: TensorVariable, shape: Shape, parameters: list[Array])
 
 
 def _clip(x: TensorVariable, low: float, high: float) -> TensorVariable:
-    low, high = (pt.constant(bound, dtype=x.dtype) for bound in (low, high))
-    return pt.switch(x < low, low, pt.switch(x > high, high, x))
+    least, most = (pt.constant(bound, dtype=x.dtype) for bound in (low, high))
+    return pt.switch(x < least, least, pt.switch(x > most, most, x))
 
 
 class Clipped(Transform):

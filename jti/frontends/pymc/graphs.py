@@ -18,7 +18,7 @@ from pytensor.graph.rewriting.basic import in2out
 from pytensor.scalar.math import Erfcx
 from pytensor.tensor.random.type import RandomType
 
-from jti.frontends.assembly import Values
+from jti.model.assembly import Values
 from jti.support.errors import ModelError
 from jti.support.extras import require
 

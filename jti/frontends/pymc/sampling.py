@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,7 +20,6 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.type import RandomType
 
-from jti.frontends.assembly import Values
 from jti.frontends.pymc.families import family, is_discrete
 from jti.frontends.pymc.graphs import (
     SharedData,
@@ -29,6 +29,7 @@ from jti.frontends.pymc.graphs import (
     used_inputs,
     with_data,
 )
+from jti.model.assembly import Values
 from jti.support.errors import ModelError
 
 Draw = Callable[[Array, Values], Array]
@@ -118,7 +119,7 @@ def _in_jax(
 
     def sample(key: Array, values: Values) -> Array:
         keys = jax.random.split(key, len(generators))
-        states = [{"jax_state": key} if wrapped else key for key in keys]
+        states: list[Any] = [{"jax_state": key} if wrapped else key for key in keys]
         return function(values | dict(zip(generators, states)))[0]
 
     return sample

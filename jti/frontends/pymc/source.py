@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 import pymc as pm
 from jax import Array
+from pytensor.graph import Constant, graph_inputs
 from scipy import sparse
 
-from jti.frontends.assembly import Values
 from jti.frontends.pymc import families
 from jti.frontends.pymc.conversion import Conversion
-from jti.frontends.pymc.graphs import shared_data
+from jti.frontends.pymc.graphs import shared_data, with_data
+from jti.model.assembly import Values
 from jti.support.errors import ModelError
 
 # By the identity of a model, the source that follows its data.
@@ -63,6 +65,27 @@ class PyMCSource:
 
     def reported_log_prob(self, draw: Values, *_: object) -> Array:
         return self.current().reported_log_prob(draw)
+
+    def observed(self, *_: object) -> np.ndarray | None:
+        model, data = self.current().model, self.current().data
+        values = with_data([model.rvs_to_values[rv] for rv in model.observed_RVs], data)
+        fixed = all(isinstance(node, Constant) for node in graph_inputs(values))
+        if model.potentials or not values or not fixed:  # a Potential may hold any of the data
+            return None
+        arrays = [np.ravel(value.eval(mode="FAST_COMPILE")) for value in values]
+        return np.sort(np.concatenate(arrays).astype(float))
+
+    def labels(self) -> dict[str, Any]:
+        """In plain lists, which a saved result can hold."""
+        model = self.current().model
+        dims = {name: list(axes) for name, axes in model.named_vars_to_dims.items()}
+        coords = {
+            name: [label if isinstance(label, int | float) else str(label) for label in plain]
+            for name, values in model.coords.items()
+            if values is not None
+            and (plain := [x.item() if isinstance(x, np.number) else x for x in values])
+        }
+        return {"dims": dims, "coords": coords}
 
 
 def _same(first: np.ndarray, second: np.ndarray) -> bool:

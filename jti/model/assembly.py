@@ -1,4 +1,4 @@
-"""Making a `Model` from what a front end can compute."""
+"""Making a `Model` from what a front end, or another source, can compute."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
+import numpy as np
 from jax import Array
 from jax.scipy.stats import norm
 
@@ -19,16 +20,31 @@ _SPARE = ""
 
 
 class Source(Protocol):
-    """A model of another library. `free` holds its continuous variables, unconstrained."""
+    """A model in another form. `free` holds its continuous variables, unconstrained."""
 
     def sample(self, key: Array, *args: Any) -> Values: ...
 
     def terms(self, free: Values, *args: Any, jacobian: bool = True) -> tuple[Array, Array]:
         """The log prior and the log likelihood, with the discrete variables summed out."""
 
-    def report(self, free: Values, *args: Any) -> Values: ...
+    def report(self, free: Values, *args: Any) -> Any: ...
 
-    def reported_log_prob(self, draw: Values, *args: Any) -> Array: ...
+    def reported_log_prob(self, draw: Any, *args: Any) -> Array: ...
+
+    def observed(self, *args: Any) -> np.ndarray | None:
+        """All the observed numbers in increasing order, or None if they cannot be told."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AssembledModel(Model):
+    """A model that also knows its data and, as `to_arviz` takes them, the labels of its axes."""
+
+    observed: Callable[..., np.ndarray | None]
+    labels: Callable[[], dict[str, Any]] = dict
+
+
+def labels_of(model: Model) -> dict[str, Any]:
+    return model.labels() if isinstance(model, AssembledModel) else {}
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,7 @@ class _Part:
 
 def assemble(
     source: Source, identity: Hashable, args: tuple[Any, ...], *, normalized: bool
-) -> Model:
+) -> AssembledModel:
     def sample(key: Array, *args: Any) -> Values:
         return source.sample(key, *args) or {_SPARE: jax.random.normal(key)}
 
@@ -71,4 +87,4 @@ def assemble(
         reported_log_prob=part(source.reported_log_prob),
         log_jacobian=part(log_jacobian),
     )
-    return Model(prior, part(log_likelihood), args)
+    return AssembledModel(prior, part(log_likelihood), args, observed=source.observed)

@@ -1,0 +1,55 @@
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpyro import factor, sample
+
+import jti
+from jti.checks.same_data import require_same_data
+
+Y = np.array([2.0, 1.0, 0.5])
+
+
+def location(y, shown=True):
+    sample("y", dist.Normal(sample("m", dist.Normal())).mask(shown), obs=y)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ((Y[:2],), "3 and 2 observations"),
+        ((Y, Y > 0.7), "3 and 2 observations"),
+        ((np.log(Y),), "different observed values"),
+    ],
+)
+def test_different_data_are_refused_before_any_run(other, message, key):
+    models = {"a": jti.from_numpyro(location, Y), "b": jti.from_numpyro(location, *other)}
+    with pytest.raises(jti.ModelError, match=f"'a' and 'b' have {message}"):
+        jti.compare(key, models)
+    assert jti.compare(key, models, check_data=False, max_seconds=1e-9).names == ("a", "b")
+
+
+def test_the_same_data_in_other_forms_pass():
+    def split():
+        sample("one", dist.Normal(), obs=Y[2])
+        sample("rest", dist.Normal(), obs=Y[:2].astype(np.float32))
+
+    def residuals():
+        sample("e", dist.Normal(), obs=Y - sample("m", dist.Normal()))
+
+    def with_jacobian():
+        location(np.log(Y))
+        factor("jacobian", -np.log(Y).sum())
+
+    functions = split, residuals, with_jacobian, lambda: location(Y)
+    require_same_data(dict(enumerate(map(jti.from_numpyro, functions))))
+
+
+def test_across_front_ends():
+    pm = pytest.importorskip("pymc")
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("m"), observed=pm.Data("data", Y))
+    models = {"a": jti.from_numpyro(location, Y), "b": jti.from_pymc(model)}
+    require_same_data(models)
+    pm.set_data({"data": Y + 1}, model=model)
+    with pytest.raises(jti.ModelError, match="different observed values"):
+        require_same_data(models)
