@@ -12,6 +12,7 @@ from jti.checks.agreement import unreached
 from jti.checks.model import check_near_posterior
 from jti.checks.parameters import Parameters
 from jti.checks.prior import check_sample_matches_log_prob
+from jti.checks.saturation import check_saturation
 from jti.engine.options import Options
 from jti.engine.reference_leg import ReferenceBuilder
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
@@ -157,12 +158,17 @@ class Rounds:
             return False
         return not 0 < len(atlas.significant()) <= FEW_MODES and not self.unreached_modes()
 
+    def _terms_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        raw = self.sampler.evaluate_raw(states)
+        return raw.log_prior, raw.log_likelihood
+
     def _check_posterior_draws(self, draws: Particles) -> None:
         sampler, tolerance = self.sampler, self.options.tolerance
         draws = draws.take(slice(sampler.population))
         if self.model.kernel:
             densities.check_kernel_terms(sampler, draws, tolerance)
         else:
+            check_saturation(draws.usable().state, self._terms_of, sampler.report)
             check_near_posterior(sampler, self.model, draws)
         if self.options.precision == "float32":
             densities.check_rounding(sampler, self.data, draws, tolerance)
