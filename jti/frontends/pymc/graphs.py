@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +14,11 @@ from pymc.pytensorf import constant_fold
 from pytensor.compile import SharedVariable, mode
 from pytensor.graph import FunctionGraph, Variable, clone_replace, graph_inputs
 from pytensor.graph.rewriting.basic import in2out
-from pytensor.scalar.math import Erfcx
 from pytensor.tensor.random.type import RandomType
 
+from jti.frontends.pymc.backend import jax_backend
 from jti.model.assembly import Values
 from jti.support.errors import ModelError
-from jti.support.extras import require
 
 SharedData = dict[SharedVariable, Any]
 
@@ -43,19 +41,6 @@ def view_of(model: pm.Model, **replaced: Any) -> pm.Model:
             value = list(value) if isinstance(value, list) else dict(value)
         vars(view)[name] = value
     return view
-
-
-@functools.cache
-def jax_backend() -> Any:
-    """Importing PyTensor's backend sets JAX's x64 flag, which is the user's to choose."""
-    before = jax.config.values["jax_enable_x64"]
-    try:
-        backend = require("pytensor.link.jax.dispatch", "pymc")
-    finally:
-        jax.config.update("jax_enable_x64", before)
-    # A truncated or censored normal needs this, which PyTensor would take from TensorFlow.
-    backend.jax_funcify.register(Erfcx, lambda *_, **__: jax.scipy.special.erfcx)
-    return backend
 
 
 def with_data(outputs: Sequence[Variable], data: SharedData) -> list[Variable]:
@@ -89,7 +74,8 @@ def to_jax(
     backend = jax_backend()
     mode.JAX.optimizer.rewrite(graph)
     try:
-        function = backend.jax_funcify(graph)
+        with jax.core.eval_context():  # its constants outlive any trace that is under way
+            function = backend.jax_funcify(graph)
     except NotImplementedError as error:
         raise ModelError(f"PyTensor cannot convert this model to JAX: {error}") from error
 

@@ -13,22 +13,13 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from jax import Array
-from pytensor.compile.builders import OpFromGraph
-from pytensor.graph import Apply, FunctionGraph, Variable, clone_replace, graph_inputs
-from pytensor.graph.rewriting.basic import in2out, node_rewriter
+from pytensor.graph import Variable, clone_replace, graph_inputs
 from pytensor.tensor import TensorVariable
-from pytensor.tensor.random.basic import CategoricalRV
 from pytensor.tensor.random.type import RandomType
 
+from jti.frontends.pymc.backend import jax_backend
 from jti.frontends.pymc.families import family, is_discrete
-from jti.frontends.pymc.graphs import (
-    SharedData,
-    jax_backend,
-    static_shape,
-    to_jax,
-    used_inputs,
-    with_data,
-)
+from jti.frontends.pymc.graphs import SharedData, static_shape, to_jax, used_inputs, with_data
 from jti.model.assembly import Values
 from jti.support.errors import ModelError
 
@@ -46,7 +37,7 @@ def _is_ordered_iid(model: pm.Model, variable: TensorVariable) -> bool:
         return False
     if getattr(chain[-1], "positive", False) or getattr(op, "ndim_supp", 1) != 0:
         return False
-    if not hasattr(op, "dist_params") or isinstance(op, OpFromGraph) and not op.extended_signature:
+    if family(variable) == "Mixture":  # whose weights and components do not show their batch axes
         return False
     return all(all(part.type.broadcastable[-1:]) for part in op.dist_params(variable.owner))
 
@@ -72,18 +63,6 @@ def _transformed_draw(model: pm.Model, variable: TensorVariable) -> TensorVariab
     if transform_name(model, variable) == "circular":
         draw = pt.switch(pt.abs(draw) > math.pi, np.nan, draw)
     return pt.as_tensor(draw, allow_xtensor_conversion=True)
-
-
-@node_rewriter([OpFromGraph, CategoricalRV])
-def _mend_categoricals(_: FunctionGraph, node: Apply) -> list[Variable]:
-    """PyTensor's JAX sampler takes logit(p) for log(p). Mixtures hide one in an inner graph."""
-    if isinstance(node.op, OpFromGraph):
-        return clone_replace(node.op.inner_outputs, dict(zip(node.op.inner_inputs, node.inputs)))
-    generator, size, weights = node.inputs
-    batch = weights.shape[:-1] if not isinstance(size, TensorVariable) else size
-    shape = [*(batch[axis] for axis in range(node.outputs[1].ndim)), weights.shape[-1]]
-    after, noise = pt.random.gumbel(0.0, 1.0, size=shape, rng=generator).owner.outputs
-    return [after, pt.argmax(pt.log(weights) + noise, -1).astype(node.outputs[1].dtype)]
 
 
 def sampler(
@@ -112,9 +91,7 @@ def sampler(
 def _in_jax(
     parents: dict[str, Variable], generators: dict[str, Variable], draw: TensorVariable
 ) -> Draw:
-    graph = FunctionGraph(outputs=[draw], clone=True, copy_inputs=False)
-    in2out(_mend_categoricals).rewrite(graph)
-    function = to_jax(parents | generators, graph.outputs, {})
+    function = to_jax(parents | generators, [draw], {})
     wrapped = isinstance(jax_backend().jax_typify(np.random.default_rng(0)), dict)
 
     def sample(key: Array, values: Values) -> Array:
