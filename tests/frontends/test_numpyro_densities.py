@@ -51,6 +51,11 @@ def test_data_outside_the_support_inside_a_scan():
     np.testing.assert_allclose(found, [-np.inf, -3 * np.log(5)])
 
 
+def test_a_scope_renames_its_sites():
+    found = traced(handlers.scope(lambda: sample("x", dist.LogNormal()), "a"))
+    np.testing.assert_allclose(found.report(np.ones((1, 1)))["a/x"], np.e)
+
+
 def test_a_cond_inside_a_scan():
     def step(_, wide):
         branches = [lambda _, s=s: sample("x", dist.LogNormal(0.0, s)) for s in (3.0, 1.0)]

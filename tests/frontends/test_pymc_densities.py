@@ -15,8 +15,9 @@ ORIGIN = np.zeros((1, 1))
 
 def test_an_observed_parent_stays_at_its_data():
     with pm.Model() as model:
-        pm.Gamma("z", pm.Normal("w", pm.Normal("x"), 10, observed=3.0), 1)
-        pm.TruncatedNormal("t", model["w"] + model["x"], 1, lower=0)  # drawn on the host
+        pm.Gamma("z", pm.Normal("w", 0, 10, observed=3.0), 1)
+        pm.Normal("x", model["w"])
+        pm.TruncatedNormal("t", model["w"] - model["x"], 1, lower=0)  # drawn on the host
     audit(jti.from_pymc(model))
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
@@ -25,7 +24,7 @@ Trace = dict[str, Site]
 Position = tuple[Array, ...]
 Visit = Callable[[Site, Position], Array | None]
 
-_NOTE = "::jti"
+_NOTE = "note"
 
 
 def is_latent(site: Site) -> bool:
@@ -42,16 +41,13 @@ def is_stacked(site: Site) -> bool:
 
 
 def note(site: Site, value: Array) -> None:
-    """Keeps a value with a site. As a site of its own, it is stacked by any enclosing scan."""
-    numpyro.deterministic(site["name"] + _NOTE, value)
+    """Keeps a value with a site, in a field that any enclosing scan stacks."""
+    site["intermediates"] = {_NOTE: value}
 
 
 def notes(trace: Trace) -> dict[str, Array]:
-    return {name: trace[name + _NOTE]["value"] for name in trace if name + _NOTE in trace}
-
-
-def is_note(name: str) -> bool:
-    return name.endswith(_NOTE)
+    kept = {name: site.get("intermediates") for name, site in trace.items()}
+    return {name: field[_NOTE] for name, field in kept.items() if isinstance(field, dict)}
 
 
 def _scan(body: Any, start: Any, xs: Any, length: int | None, reverse: bool, **options: Any) -> Any:

@@ -19,7 +19,6 @@ from jti.frontends.numpyro.replay import (
     Trace,
     is_discrete,
     is_latent,
-    is_note,
     note,
     notes,
     replay,
@@ -154,7 +153,7 @@ class NumPyroSource:
         return {
             name: site["value"]
             for name, site in trace.items()
-            if is_latent(site) or (site["type"] == "deterministic" and not is_note(name))
+            if is_latent(site) or site["type"] == "deterministic"
         }
 
     def reported_log_prob(self, draw: Values, *inputs: Any) -> Array:

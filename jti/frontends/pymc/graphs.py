@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import pymc as pm
 import pytensor.tensor as pt
 from jax import Array
@@ -82,9 +83,9 @@ def to_jax(
     def call(values: Values) -> list[Array]:
         arguments = [values[name] for name in inputs]
         try:
-            return list(function(*arguments))
+            return list(map(jnp.asarray, function(*arguments)))
         except TypeError:  # a shape that the graph computes, as that of a scan does
             with jax.ensure_compile_time_eval():
-                return list(function(*arguments))
+                return list(map(jnp.asarray, function(*arguments)))
 
     return call
