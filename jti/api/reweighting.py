@@ -13,6 +13,7 @@ import numpy as np
 from jti.estimators.ratios import log_mean_exp
 from jti.estimators.series import variance_of_mean
 from jti.model.definition import Model, Prior
+from jti.model.density import as_jax
 from jti.model.distributions import IndependentPrior
 from jti.model.scoring import log_prob_of_draw
 from jti.model.summed_prior import with_continuous_state
@@ -32,7 +33,7 @@ class Reweighted(NamedTuple):
 
 def _functions(model: Model) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """A prior's sampler and log density, in the coordinates of `Result.draws`."""
-    prior, args = with_continuous_state(model).prior, model.args
+    prior, args = with_continuous_state(model).prior, as_jax(model.args)
     if not isinstance(prior, Prior):
         independent = IndependentPrior(prior, transformed=not model.kernel)
 

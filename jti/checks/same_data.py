@@ -8,6 +8,7 @@ import numpy as np
 
 from jti.model.assembly import AssembledModel
 from jti.model.definition import Model
+from jti.model.density import as_jax
 from jti.support.errors import ModelError
 
 # Data that one model holds in float32 and another in float64 are still the same.
@@ -18,8 +19,10 @@ def require_same_data(models: Mapping[Hashable, Model]) -> None:
     """Compares the observed numbers of those models that show them, in any order or grouping."""
     known = {}
     for name, model in models.items():
+        if not isinstance(model, AssembledModel):
+            continue
         try:
-            data = model.observed(*model.args) if isinstance(model, AssembledModel) else None
+            data = model.observed(*as_jax(model.args))
         except ModelError:  # which the model's own run reports
             continue
         if data is not None:

@@ -96,6 +96,11 @@ def is_traced(leaf: Any) -> bool:
     )
 
 
+def as_jax(args: Any) -> Any:
+    """Arguments as a traced model sees them. A NumPy array would refuse a traced index."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if is_traced(leaf) else leaf, args)
+
+
 def _as_array(leaf: Any, dtype: np.dtype) -> np.ndarray:
     if np.ma.is_masked(leaf):
         raise ModelError("args holds a masked array. Pass its values and its mask separately.")

@@ -13,6 +13,7 @@ pm = pytest.importorskip("pymc")
 ORIGIN = np.zeros((1, 1))
 
 
+@pytest.mark.slow
 def test_an_observed_parent_stays_at_its_data():
     with pm.Model() as model:
         pm.Gamma("z", pm.Normal("w", 0, 10, observed=3.0), 1)

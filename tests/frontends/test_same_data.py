@@ -40,6 +40,10 @@ def test_the_same_data_in_other_forms_pass():
         location(np.log(Y))
         factor("jacobian", -np.log(Y).sum())
 
+    def indexed(y):
+        sample("y", dist.Normal(y[sample("row", dist.DiscreteUniform(0, 2))]), obs=y)
+
+    require_same_data({"a": jti.from_numpyro(indexed, Y), "b": jti.from_numpyro(location, Y)})
     functions = split, residuals, with_jacobian, lambda: location(Y)
     require_same_data(dict(enumerate(map(jti.from_numpyro, functions))))
 

@@ -17,7 +17,7 @@ from jax import Array
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 
-from jti.frontends.pymc.families import family, has_default_transform
+from jti.frontends.pymc.families import family, has_default_transform, is_packed_lkj
 from jti.model import charts
 from jti.model.charts import Chart, Shape
 from jti.model.clipping import log_floor, logit_ceiling
@@ -83,8 +83,8 @@ _CHARTS: dict[str, Callable[..., Chart]] = {
 
 
 def is_exact(model: pm.Model, variable: TensorVariable) -> bool:
-    if family(variable) == "LKJCorr" and variable.owner.op.ndim_supp != 1:
-        return False  # PyMC 6 has a matrix, whose density is right
+    if family(variable) == "LKJCorr" and not is_packed_lkj(variable):
+        return False
     return family(variable) in _CHARTS and has_default_transform(model, variable)
 
 
