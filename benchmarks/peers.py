@@ -15,7 +15,7 @@ from jti.estimators.guarded import estimate
 from jti.estimators.ratios import bennett
 from jti.model.density import trace_model
 from jti.model.distributions import is_distribution
-from jti.runtime.devices import single_threaded_blas
+from jti.runtime.blas import single_threaded_blas
 
 
 def _unconstrained(model):

@@ -18,7 +18,7 @@ from benchmarks.common import machine, print_header, print_row, timed
 from benchmarks.problems import PROBLEMS, MissingData, gaussian, regression
 from jti.engine.options import Options
 from jti.engine.run import Run
-from jti.runtime.devices import single_threaded_blas
+from jti.runtime.blas import single_threaded_blas
 from jti.tempering.sampler import PRIOR_PATH
 from jti.tempering.tuning import choose_num_steps, first_step_size, fit_metric
 from jti.tempering.walk import move_population
@@ -35,7 +35,7 @@ def seconds_per_step(model, ladder=None, sweeps=64):
     """For one leapfrog step of the whole batch, on a prior leg."""
     run = Run(jax.random.key(0), model, Options(path="prior", ladder=ladder))
     run.advance(), run.advance()
-    leg = run.state.legs["prior"]
+    leg = run.state.leader.legs["prior"]
     with single_threaded_blas():
         return timed(leg.extend, run.sampler, sweeps)[1] / sweeps / leg.num_steps
 

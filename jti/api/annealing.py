@@ -123,7 +123,7 @@ def anneal(
             compile_ahead(sampler, ranking=False)
         count = max(sampler.population, PRIOR_DRAWS * continuous)
         draws, atlas, _ = survey(sampler, model, count, 1.0)
-        path = _Cooling(atlas and atlas.basis, transformed=continuous)
+        path = _Cooling(atlas.basis if atlas else None, transformed=continuous)
         betas = _betas(schedule, steps, draws)
         best = at_one = path.best(draws)
         trace = []
@@ -189,7 +189,9 @@ def _cool(
             log_weights = np.zeros(sampler.population)
         metric = tuning.fit_metric(sampler, path, beta, particles, metric)
         particles, acceptance = move_population(sampler, path, beta, particles, step_size, metric)
-        step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=longest))
+        step_size = float(
+            tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=longest)
+        )
         for _ in range(LEAPS if path.transformed else 0):
             particles = move_by_differences(sampler, weights, particles, draws.state)
         yield particles
@@ -210,5 +212,5 @@ def _require_bounded(sampler: Sampler, path: _Cooling, at_one: Particles, best: 
 def _polished(sampler: Sampler, path: _Cooling, best: Particles, particles: Particles) -> Particles:
     starts = concatenate([best, particles]).state[: sampler.plan.width // 4]
     scale = np.maximum(particles.state.std(0), 1e-9 * (1 + np.abs(starts[0])))
-    ends = climb_from(sampler, starts, np.tile(COLDEST * path.whole, (len(starts), 1)), scale)[0]
+    ends = climb_from(sampler, starts, np.tile(COLDEST * path.whole, (len(starts), 1)), scale)
     return path.best(best, sampler.evaluate(ends))

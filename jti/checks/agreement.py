@@ -42,6 +42,7 @@ def unreached(modes: list[Mode], draws: Particles, log_total: float) -> list[Mod
     return [
         mode
         for mode in modes
-        if mode.log_mass > log_total + math.log(UNREACHED_SHARE)
+        if not mode.curved
+        and mode.log_mass > log_total + math.log(UNREACHED_SHARE)
         and highest < mode.height - len(mode.shape.mean) / 2 - 1
     ]

@@ -26,7 +26,7 @@ class Parameters:
     exchangeable: bool
 
     def columns(self, states: Any) -> Columns:
-        """The unconstrained coordinates or, where labels or a kernel hide them, what is reported."""
+        """The chains' coordinates or, where labels or a kernel hide them, what is reported."""
         if self.sampler.density.continuous and not self.exchangeable:
             return Columns(states, partial(name_of_coordinate, self.sampler, states[0]))
         parts, names = [], []
@@ -53,7 +53,7 @@ def _name(path: Any, shape: tuple[int, ...], place: int) -> str:
 
 
 def name_of_coordinate(sampler: Sampler, state: np.ndarray, coordinate: int) -> str:
-    """The reported number that follows an unconstrained coordinate, in the array that most owns it."""
+    """The reported number that follows a coordinate, in the array where the fewest do."""
     pair = np.stack([state, state])
     pair[1, coordinate] += 0.01 * (1 + abs(state[coordinate]))
     changed = []

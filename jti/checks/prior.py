@@ -30,7 +30,9 @@ def check_sample_matches_log_prob(sampler: Sampler, draws: Particles, basis: Gau
         _, acceptance = move_population(
             sampler, path, 0.0, before.take(slice(count)), step_size, metric
         )
-        step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=0.9))
+        step_size = float(
+            tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=0.9)
+        )
     after, _ = move_population(sampler, path, 0.0, before, step_size, metric, sweeps=3)
     columns = [np.column_stack([part.state, part.log_prior]) for part in (before, after)]
     centre, scale = robust_scale(np.concatenate(columns))

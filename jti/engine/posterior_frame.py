@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.cluster.hierarchy import fcluster, linkage
 
 from jti.checks.thresholds import MAX_R_HAT
 from jti.estimators.mixing import chance_of_drift, normal_scores, r_hat
@@ -28,6 +29,9 @@ _WINDOWS = (1, 1, 1, 1, 2, 2, 4, 4, 8)
 _KEPT = 8  # draws from each chain in a window
 # A warp must be compiled. One with drivers follows necks, so it is worth having for less.
 _WORTHWHILE_NATS, _WORTHWHILE_NATS_WITH_DRIVERS = 0.4, 0.1
+_GRACE = 2  # windows in which a lagging chain may yet find a mode of its own
+_QUORUM = 0.9
+_GAP = 3.0  # between clusters of chains, in the frame's units
 _STEADY_CHANCE = 1e-3
 _FITTED_DRAWS = 2048
 
@@ -44,31 +48,75 @@ class Frame(NamedTuple):
 
 
 def find_frame(sampler: Sampler, starts: np.ndarray, basis: Gaussian) -> Frame:
-    """Runs chains on the posterior, from `starts` in the model's coordinates."""
-    path, step_size = Path(basis), tuning.first_step_size(sampler)
-    chains = sampler.evaluate(np.resize(starts, (sampler.population, starts.shape[1])), path)
+    """Runs chains on the posterior, from `starts` in the model's coordinates.
+
+    The frame's draws are by sweep and then chain.
+    """
+    path, step_size, count = Path(basis), tuning.first_step_size(sampler), sampler.population
+    chains = sampler.evaluate(starts, path).usable()
+    chains, caution = chains.take(np.arange(count) % chains.length), np.ones(count)
     for window, thinning in enumerate(_WINDOWS):
         kept = []
         for draw in range(_KEPT):
             if draw % 4 == 0:
-                metric = tuning.fit_metric(sampler, path, 1.0, chains, None)
+                leaders = chains.take(~_lagging(chains))
+                metric = tuning.fit_metric(sampler, path, 1.0, leaders, None)
             chains, acceptance = move_population(
-                sampler, path, 1.0, chains, step_size, metric, thinning, patient=True
+                sampler, path, 1.0, chains, step_size * caution, metric, thinning, patient=True
             )
-            step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=0.9))
+            usual = float(np.quantile(acceptance, 0.4))
+            step_size = float(tuning.adapt_step_size(sampler, step_size, usual, longest=0.9))
+            # A chain on a steep slope takes smaller steps until it is free.
+            caution = np.clip(caution * np.where(acceptance < usual / 20, 0.25, 2), 1e-6, 1)
             kept.append(chains)
-        draws = concatenate(kept)
-        path, draws = fit_frame(sampler, path, draws, warped=window > 0)
-        chains = draws.take(slice(-sampler.population, None))
-        scores = normal_scores(draws.state.reshape(_KEPT, sampler.population, -1))
+        draws, ahead = concatenate(kept), np.flatnonzero(~_lagging(chains))
+        rows = count * np.arange(_KEPT)[:, None] + ahead
+        path, draws = fit_frame(sampler, path, draws, rows.ravel(), warped=window > 0)
+        rows = rows[:, np.isfinite(draws.log_prior[rows]).all(0)]
+        chains = draws.take(slice(-count, None))
+        if window >= _GRACE or not np.isfinite(chains.log_prior).all():
+            chains = draws.take(np.resize(rows[-1], count))
+        scores = normal_scores(draws.state[rows])
         steady = chance_of_drift(scores).min() > _STEADY_CHANCE / sampler.density.size
-        if window > 0 and steady and r_hat(scores).max() < MAX_R_HAT:
+        everyone = window >= _GRACE or len(ahead) > _QUORUM * count
+        if window > 0 and everyone and steady and r_hat(scores).max() < MAX_R_HAT:
             break
-    return Frame(path, draws.usable())
+    return Frame(path, draws.take(rows.ravel()))
 
 
-def fit_frame(sampler: Sampler, path: Path, draws: Particles, *, warped: bool = True) -> Frame:
-    """New coordinates for `draws`, which are given in those of `path`."""
+def _lagging(chains: Particles) -> np.ndarray:
+    """Chains far below the others in likelihood and in density. Either alone can hide mass."""
+    margin = 10 + 3 * np.sqrt(chains.state.shape[1])
+    levels = np.stack([chains.log_likelihood, chains.log_posterior])
+    return (levels < np.quantile(levels, 0.9, 1, keepdims=True) - margin).all(0)
+
+
+def separate_clusters(frame: Frame) -> list[np.ndarray]:
+    """The rows of a found frame's draws, in groups of chains that a wide gap parts.
+
+    There are none if many chains stand alone, since the next chain would then stand alone too.
+    """
+    assert frame.path.basis
+    white = frame.path.basis.whiten(frame.draws.state)
+    means = white.reshape(_KEPT, -1, white.shape[1]).mean(0)
+    if len(means) < 3:
+        return []
+    tree = linkage(means, "single", "chebyshev")
+    # Chains scattered along one ridge leave gaps of every size, and so no jump between sizes.
+    below, above = tree[:-1, 2], tree[1:, 2]
+    jumps = np.flatnonzero((above > _GAP) & (above > 2 * below))
+    if len(jumps) == 0:
+        return []
+    labels = fcluster(tree, below[jumps[0]], "distance")
+    if np.sum(np.bincount(labels) == 1) > (1 - _QUORUM) * len(labels):
+        return []
+    return [np.flatnonzero(np.tile(labels == label, _KEPT)) for label in np.unique(labels)]
+
+
+def fit_frame(
+    sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray, *, warped: bool = True
+) -> Frame:
+    """New coordinates for `draws`, which are given in those of `path`. Only `rows` are fitted."""
     dense = sampler.basis(path).factor.ndim == 2
     if warped and sampler.plan.uses_gradients and sampler.density.size <= warp_fitting.MAX_SIZE:
         plain = Path(path.basis, likelihood=path.likelihood)
@@ -80,7 +128,7 @@ def fit_frame(sampler: Sampler, path: Path, draws: Particles, *, warped: bool = 
             return np.nan_to_num(gradients, posinf=0, neginf=0)
 
         sound = np.isfinite(draws.log_prior) & np.isfinite(draws.gradients).all((1, 2))
-        some = draws.take(np.flatnonzero(sound)[-_FITTED_DRAWS:])
+        some = draws.take(rows[sound[rows]][-_FITTED_DRAWS:])
         warp, gain, driven = warp_fitting.fit_warp(
             some.state.astype(float), some.gradients[:, :2], gradients_at, sampler.rng
         )
@@ -89,6 +137,6 @@ def fit_frame(sampler: Sampler, path: Path, draws: Particles, *, warped: bool = 
             path = replace(plain, warp=warp)
             sampler.start_compiling(*sampler.blank_chunk(path))
             draws = sampler.evaluate(warp.inverse(draws.state)[0], path)
-    usable = Frame(path, draws.usable())
+    usable = Frame(path, draws.take(rows).usable())
     basis = balanced_gaussian(usable.draws.state.astype(float), usable.scores, dense=dense)
     return Frame(replace(path, basis=basis), draws)

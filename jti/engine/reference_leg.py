@@ -9,10 +9,10 @@ import numpy as np
 
 from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER
-from jti.engine.posterior_frame import Frame, find_frame, fit_frame
+from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.search import explore
-from jti.references.fitting import aligned_with_scores, cloud, mixture_of, refit
+from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture
 from jti.runtime.particles import Particles
@@ -21,11 +21,12 @@ from jti.tempering.ladder import effective_share
 from jti.tempering.leg import Leg, restarted, start_leg
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.walk import DIRECT_SHARE, resample
+from jti.tempering.walk import DIRECT_SHARE, retrace
 
 FIRST_DRAWS = 1024
 MAX_FITS = 12
 MAX_SPLIT_SIZE = 40  # in more dimensions, halving a component gains too little
+MAX_RIDGE_PIECES = 4
 GOOD_BARRIER, FAIR_BARRIER = 0.3, 1.5
 LOST_MODE_NATS = 6.0  # a lighter mode than this is left to the heavy tails
 
@@ -40,55 +41,65 @@ class ReferenceBuilder:
     tolerance: float
     ladder: int | np.ndarray | None
 
-    def for_posterior(self, prior_draws: Particles) -> Leg | None:
+    def for_posterior(self, prior_draws: Particles, prior_leg: Leg | None) -> Leg | None:
         """The best leg found, or None if no reference meets the posterior at all."""
-        sampler, modes = self.sampler, self.atlas.significant()
-        starts = (self.witnesses or prior_draws.usable()).state
-        at_modes = None
-        if modes:
+        modes, at_modes = self.atlas.significant(), None
+        ridges = [mode.log_mass for mode in modes if mode.curved]
+        if max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
             path = Path(self.atlas.basis, _mixture_at(modes))
-            exact = sampler.draw_base(path, FIRST_DRAWS)
+            exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
-            if np.isfinite(log_weights).any():
-                if effective_share(log_weights) > DIRECT_SHARE:
-                    at_modes = self._best_from(path, exact)
-                if not self.witnesses:
-                    starts = exact.state[resample(sampler.rng, log_weights / 4, sampler.population)]
-        if at_modes and not self._score(at_modes) > (False, MAX_PLAIN_BARRIER):
+            if np.isfinite(log_weights).any() and effective_share(log_weights) > DIRECT_SHARE:
+                at_modes = self._best_from(path, exact)
+        if at_modes and not ridges and self._score(at_modes) <= (False, MAX_PLAIN_BARRIER):
             return self._finished(at_modes)
-        frame = find_frame(sampler, starts, self.atlas.basis)
-        legs = filter(None, [at_modes, self._best_from(self._by_mass(frame, modes))])
-        return self._finished(min(legs, key=self._score, default=None))
+        frame = find_frame(self.sampler, self._starts(prior_draws, prior_leg), self.atlas.basis)
+        legs = [at_modes, self._best_from(self._by_mass(frame, modes))]
+        return self._finished(min(filter(None, legs), key=self._score, default=None))
 
     def for_prior(self, prior_draws: Particles) -> Leg | None:
         """A leg to the prior, which measures its mass."""
         path = Path(self.atlas.basis, likelihood=False)
-        frame = fit_frame(self.sampler, path, self.sampler.evaluate(prior_draws.state, path))
-        return self._finished(
-            self._best_from(self._by_mass(Frame(frame.path, frame.draws.usable()), []))
-        )
+        draws = self.sampler.evaluate(prior_draws.state, path)
+        path, draws = fit_frame(self.sampler, path, draws, np.arange(draws.length))
+        shape = self.sampler.basis(path)
+        return self._finished(self._best_from(_fitted(Frame(path, draws.usable()), [shape])[1]))
 
     def covering(self, leg: Leg, missed: Particles) -> Leg | None:
         """A leg whose reference is refitted, and also covers the `missed` draws."""
         return self._finished(self._best_from(self._improved(leg, missed)))
 
-    def _by_mass(self, frame: Frame, modes: list[Mode]) -> Path:
-        """One component in the frame's coordinates or, if that fits worse, one for each mode."""
-        basis = self.sampler.basis(frame.path)
-        path = _refitted(
-            Frame(replace(frame.path, reference=mixture_of([basis], np.ones(1))), frame.draws)
+    def _starts(self, prior_draws: Particles, prior_leg: Leg | None) -> np.ndarray:
+        """For a frame's chains: at modes, at witnesses, and wherever chains from the prior end."""
+        sampler, count = self.sampler, self.sampler.population
+        usable = prior_draws.usable()
+        fresh = usable.take(sampler.rng.integers(usable.length, size=count))
+        peaks = sorted(self.atlas.significant(), key=lambda mode: -mode.log_mass)[: count // 4]
+        starts = [mode.shape.mean[None] for mode in peaks] * max(
+            count // 8 // max(len(peaks), 1), 1
         )
-        log_total = float(np.mean(path.log_weights(frame.draws)))
-        if len(modes) > 1:
+        if prior_leg and self.witnesses:
+            starts.append(sampler.rng.choice(self.witnesses.state, count // 4))
+            fresh = retrace(sampler, prior_leg.path, prior_leg.rungs(), fresh)
+        return np.concatenate([*starts, fresh.state])[:count]
+
+    def _by_mass(self, frame: Frame, modes: list[Mode]) -> Path:
+        """The best fit of one component, one for each cluster of chains, or one for each mode."""
+        basis, draws, scores = self.sampler.basis(frame.path), frame.draws, frame.scores
+        fits, dense = [_fitted(frame, [basis])], basis.factor.ndim == 2
+        if len(clusters := separate_clusters(frame)) > 1:
+            parts = [
+                balanced_gaussian(draws.state[rows].astype(float), scores[rows], dense=dense)
+                for rows in clusters
+            ]
+            fits.append(_fitted(frame, parts))
+        if len(peaks := [mode.shape for mode in modes if not mode.curved]) > 1:
             plain = Path(self.atlas.basis)
-            draws = self.sampler.evaluate(frame.path.to_model(frame.draws).state, plain).usable()
-            peaks = _mixture_at(modes)
-            parts = [*peaks.components, cloud(draws.state, self.atlas.basis)]
-            start = replace(plain, reference=mixture_of(parts, np.append(peaks.weights, 0.5)))
-            other = _refitted(Frame(start, draws))
-            # The mean log weight is log Z plus a divergence, so the lower is the better fit.
-            if (other_total := float(np.mean(other.log_weights(draws)))) < log_total:
-                path, log_total = other, other_total
+            draws = self.sampler.evaluate(frame.path.to_model(draws).state, plain).usable()
+            fits.append(
+                _fitted(Frame(plain, draws), [*peaks, cloud(draws.state, self.atlas.basis)])
+            )
+        log_total, path = min(fits, key=lambda fit: fit[0])
         return _with_lost_modes(path, modes, log_total)
 
     def _improved(self, leg: Leg, missed: Particles | None, *, grow: bool = False) -> Path:
@@ -99,7 +110,7 @@ class ReferenceBuilder:
             missed = missed.take(sampler.rng.permutation(missed.length)[: draws.length])
             modes = explore(sampler, self.atlas, missed.state[: sampler.plan.width])
             missed = sampler.evaluate(path.from_model(missed).state, path).usable()
-            added = [_seen_from(path, mode).shape for mode in modes]
+            added = [_seen_from(path, mode).shape for mode in modes if not mode.curved]
             if not added and missed.length:
                 added = [cloud(missed.state, sampler.basis(path))]
             old = path.reference
@@ -142,7 +153,7 @@ class ReferenceBuilder:
             if score < best_score or best_score[0]:
                 best, best_score = leg, score
             # In few dimensions a poor fit hides tails, and more components are a cheap cure.
-            splittable = size <= MAX_SPLIT_SIZE
+            splittable = size <= MAX_SPLIT_SIZE and not self._would_leave_gaps(leg)
             if not misses:
                 nearly_done = leg.estimate().std_error < 1.7 * self.tolerance
                 if barrier < GOOD_BARRIER or (
@@ -163,6 +174,12 @@ class ReferenceBuilder:
             best.extend(self.sampler, 2 * sweeps)
         return best
 
+    def _would_leave_gaps(self, leg: Leg) -> bool:
+        """Many thin pieces of a ridge have gaps between them that chains seldom cross or count."""
+        assert leg.path.reference is not None
+        on_ridge = any(mode.curved for mode in self.atlas.significant())
+        return on_ridge and 2 * len(leg.path.reference.weights) > MAX_RIDGE_PIECES
+
     def _finished(self, leg: Leg | None) -> Leg | None:
         return self._trial(leg.path, None, self.ladder) if leg and self.ladder is not None else leg
 
@@ -170,6 +187,13 @@ class ReferenceBuilder:
 def _mixture_at(modes: list[Mode]) -> Mixture:
     log_masses = np.array([mode.log_mass for mode in modes])
     return mixture_of([mode.shape for mode in modes], np.exp(log_masses - log_masses.max()))
+
+
+def _fitted(frame: Frame, components: list[Gaussian]) -> tuple[float, Path]:
+    """The mean log weight, which is log Z plus the misfit, of a reference begun at `components`."""
+    start = replace(frame.path, reference=mixture_of(components, np.ones(len(components))))
+    path = _refitted(Frame(start, frame.draws))
+    return float(np.mean(path.log_weights(frame.draws))), path
 
 
 def _refitted(frame: Frame, *, grow: bool = False, passes: int = 2) -> Path:
@@ -202,7 +226,11 @@ def _with_lost_modes(path: Path, modes: list[Mode], log_total: float) -> Path:
     """Restores modes that a fit dropped because its draws happened to lie elsewhere."""
     reference = path.reference
     assert reference is not None
-    modes = [_seen_from(path, mode) for mode in modes if mode.log_mass > log_total - LOST_MODE_NATS]
+    modes = [
+        _seen_from(path, mode)
+        for mode in modes
+        if not mode.curved and mode.log_mass > log_total - LOST_MODE_NATS
+    ]
     lost = []
     for mode in filter(lambda mode: np.isfinite(mode.log_mass), modes):
         offered = reference.log_density(reference.squared_distances(mode.shape.mean[None]))[0]

@@ -47,7 +47,7 @@ def trouble(state: State, path: str) -> str:
     attempt = state.leader
     if state.doubt or path != "both":
         return state.doubt
-    if attempt.atlas and (attempt.atlas.optima or len(attempt.atlas.significant()) > 1):
+    if attempt.atlas and (attempt.atlas.optima or attempt.atlas.pieces > 1):
         return "the search found a second optimum"
     if REFERENCE not in attempt.counted:
         long = len(attempt.leading.betas) > thresholds.MAX_PLAIN_RUNGS

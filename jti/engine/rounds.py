@@ -61,7 +61,7 @@ class Rounds:
     def start_prior_leg(self) -> None:
         sampler, attempt, draws = self.sampler, self.attempt, self.attempt.prior_draws
         assert draws is not None
-        path = Path(attempt.atlas and attempt.atlas.basis)
+        path = Path(attempt.atlas.basis if attempt.atlas else None)
         leg, walked = start_leg(sampler, path, draws, self._fixed_ladder(PRIOR))
         self._check_posterior_draws(walked)
         leg.base = draws.log_likelihood[:PRIOR_DRAWS].astype(float)
@@ -78,7 +78,11 @@ class Rounds:
 
     def start_reference_leg(self) -> None:
         assert self.attempt.prior_draws is not None
-        self._adopt(self._builder(REFERENCE).for_posterior(self.attempt.prior_draws))
+        self._adopt(
+            self._builder(REFERENCE).for_posterior(
+                self.attempt.prior_draws, self.attempt.legs.get(PRIOR)
+            )
+        )
 
     def start_mass_leg(self) -> None:
         assert self.attempt.prior_draws is not None
@@ -142,7 +146,7 @@ class Rounds:
             leg.extend(self.sampler, math.ceil(max(leg.sweeps * chain_growth, fewest)) - leg.sweeps)
 
     def unreached_modes(self) -> int:
-        """How many modes would matter, with all their copies, but are above the prior leg's draws."""
+        """How many modes would matter, with all their copies, but the prior leg never reaches."""
         attempt, prior = self.attempt, self.attempt.legs[PRIOR]
         if attempt.atlas is None:
             return 0

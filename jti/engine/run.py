@@ -75,7 +75,7 @@ class Run:
             leading_leg=names[0] if leading else PRIOR,
             history=np.array(state.history).reshape(-1, 3),
             search_starts=attempt.atlas.starts if attempt.atlas else 0,
-            modes_found=len(attempt.atlas.significant()) if attempt.atlas else 0,
+            modes_found=attempt.atlas.pieces if attempt.atlas else 0,
             evaluations=self.sampler.budget.evaluations,
             seconds=state.seconds,
         )
@@ -86,8 +86,9 @@ class Run:
     def _notes(self, names: list[str], *, reliable: bool) -> tuple[str, ...]:
         state, attempt, options, notes = self.state, self.state.leader, self.options, []
         if attempt.failed_draws:
+            count = max(PRIOR_DRAWS, self.sampler.population)
             notes.append(
-                f"{attempt.failed_draws} of {max(PRIOR_DRAWS, self.sampler.population)} prior draws "
+                f"{attempt.failed_draws} of {count} prior draws "
                 "overflowed or made a solver fail, far from the posterior. They count as zero "
                 "likelihood."
             )

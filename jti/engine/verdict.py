@@ -151,7 +151,7 @@ def _agreement(rounds: Rounds) -> Verdict:
             return Verdict(found, partial(rounds.abandon_reference, reason))
         return Verdict(found, improve_prior)
     # With one mode and every witness covered, a long prior leg has little left to find.
-    longest = FIRST_SWEEPS if len(attempt.atlas.significant()) <= 1 else MULTIMODAL_CHECK_SWEEPS
+    longest = FIRST_SWEEPS if attempt.atlas.pieces <= 1 else MULTIMODAL_CHECK_SWEEPS
     check_error = prior.estimate(controlled=True).std_error
     if check_error > thresholds.CHECK_ERROR and prior.sweeps < longest:
         return Verdict([problems.too_rough("the prior leg", check_error)], improve_prior)

@@ -18,6 +18,7 @@ SAME_LEVEL = 0.1  # in log likelihood; copies of a mode under a symmetry differ 
 class Mode:
     shape: Gaussian
     height: float
+    curved: bool = False  # a point on a ridge, whose shape and mass say little
 
     @property
     def log_mass(self) -> float:
@@ -30,6 +31,10 @@ class Mode:
         """Whether points lie within this mode, and are not a spike on it."""
         inside = self.shape.squared_distance(points) < len(self.shape.mean) + 8
         return inside & (heights < self.height + 0.5)
+
+
+def _total(modes: list[Mode]) -> float:
+    return float(np.logaddexp.reduce([-np.inf, *(mode.log_mass for mode in modes)]))
 
 
 @dataclass
@@ -48,7 +53,7 @@ class Atlas:
 
     @property
     def log_mass(self) -> float:
-        return float(np.logaddexp.reduce([-np.inf, *(mode.log_mass for mode in self.modes)]))
+        return _total(self.modes)
 
     @property
     def dense(self) -> bool:
@@ -62,9 +67,19 @@ class Atlas:
     def heaviest(self) -> Mode:
         return max(self.modes, key=lambda mode: mode.log_mass)
 
+    @property
+    def sure_log_mass(self) -> float:
+        return _total([mode for mode in self.modes if not mode.curved])
+
     def significant(self) -> list[Mode]:
-        floor = self.log_mass - NEGLIGIBLE
+        floor = self.sure_log_mass - NEGLIGIBLE
         return [mode for mode in self.modes if mode.log_mass > floor]
+
+    @property
+    def pieces(self) -> int:
+        """How many pieces of mass are known. All points on ridges count as one."""
+        curved = [mode.curved for mode in self.significant()]
+        return curved.count(False) + any(curved)
 
     def add_optimum(self, log_likelihood: float, state: np.ndarray) -> None:
         if all(abs(log_likelihood - level) > SAME_LEVEL for level in self.optima):

@@ -27,8 +27,8 @@ class _Climber(NamedTuple):
     done: Any
 
 
-def climb(plan: Plan, shared: tuple[Context, Any], group: tuple[Any, Any]) -> tuple[Any, ...]:
-    """Climbs from each start on its own weighting of the terms. See `climb_from`.
+def climb(plan: Plan, shared: tuple[Context, Any], group: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Climbs from each start on its own weighting of the terms; returns ends and evaluations.
 
     Optax gives the direction. Its line searches would make the batch wait for its slowest member,
     so each climber tries one step at a time and shortens it after a failure.
@@ -75,7 +75,7 @@ def climb(plan: Plan, shared: tuple[Context, Any], group: tuple[Any, Any]) -> tu
         lambda carry: (carry[0] + 1, plan.over_chains(advance, carry[1], weights)),
         (0, jax.vmap(begin)(starts)),
     )
-    return climbers.position * scale, climbers.done, steps * len(starts)
+    return climbers.position * scale, steps * len(starts)
 
 
 def blank_climb(sampler: Sampler) -> tuple[Program, Any, Any]:
@@ -86,8 +86,8 @@ def blank_climb(sampler: Sampler) -> tuple[Program, Any, Any]:
 
 def climb_from(
     sampler: Sampler, starts: np.ndarray, weights: np.ndarray, scale: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each climb's end, and whether it had stopped rising. `scale` is the unit of length."""
+) -> np.ndarray:
+    """Each climb's end, with `scale` as the unit of length."""
     width, at_once = sampler.plan.width // 4, sampler.devices.groups
     rows = np.arange(-(-len(starts) // width) * width).reshape(-1, width) % len(starts)
     shared, results = (sampler.context(PRIOR_PATH), sampler.floats(scale)), []
@@ -95,6 +95,6 @@ def climb_from(
         sampler.budget.require()
         groups = [sampler.floats((starts[row], weights[row])) for row in rows[first:][:at_once]]
         results += sampler.map(climb, shared, groups)
-    ends, arrived, costs = zip(*results)
+    ends, costs = zip(*results)
     sampler.budget.evaluations += int(sum(costs))
-    return np.concatenate(ends)[: len(starts)], np.concatenate(arrived)[: len(starts)]
+    return np.concatenate(ends)[: len(starts)]

@@ -10,6 +10,10 @@ from jti.tempering.sampler import Sampler
 
 MAX_DENSE = 2048
 MAX_NEWTON_STEPS = 12
+# Two standard deviations out, a Gaussian falls 2 nats. One that falls this far both ways has left
+# a ridge along its tangent.
+CURVED_FALL = 30.0
+_SETTLED_GAIN = 1e-4
 _PROBE = 0.1  # finite differences span this many standard deviations
 _STRIDES = np.append(0, 2.0 ** np.arange(2, -13, -1))[:, None]
 
@@ -34,6 +38,11 @@ def needs_dense_basis(sampler: Sampler, point: np.ndarray, scale: np.ndarray) ->
         return False
     products = _diagonal_products(sampler, Gaussian(point, scale / 100))
     return bool((products.var(0) / np.maximum((products**2).mean(0), 1e-300)).sum() > 0.5)
+
+
+def is_stationary(decrement: np.ndarray, size: int) -> np.ndarray:
+    """From the squared slope in standard deviations: a few at a wall, far more in a neck."""
+    return decrement < 20 + size / 4
 
 
 def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
@@ -64,9 +73,22 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
         if not -np.inf < best.log_prior < atlas.densest_prior or not np.isfinite(factor).all():
             return None
         gain = best.log_posterior - line.log_posterior[0]
-        if gain < 0.05 and np.abs(np.log(curvature)).max() < 1:
+        # Even a little way off a curved ridge, its flank looks like a peak.
+        if settled := gain < _SETTLED_GAIN and np.abs(np.log(curvature)).max() < 1:
             break
-    return Mode(shape, float(best.log_posterior)) if np.isfinite(shape.log_volume) else None
+    decrement = np.sum(times(factor.T, gradient) ** 2)
+    if not (np.isfinite(shape.log_volume) and is_stationary(decrement, size)):
+        return None
+    height = float(best.log_posterior)
+    return Mode(shape, height, atlas.dense and (not settled or _is_curved(sampler, shape, height)))
+
+
+def _is_curved(sampler: Sampler, shape: Gaussian, height: float) -> bool:
+    """Tries the widest axes, on which a ridge's tangent would lie."""
+    widest = np.argsort(np.linalg.norm(shape.factor, axis=0))[-sampler.plan.width :]
+    moves = 2 * shape.factor.T[widest]
+    sides = sampler.evaluate(shape.mean + np.vstack([moves, -moves])).log_posterior
+    return bool((sides.reshape(2, -1).max(0) < height - CURVED_FALL).any())
 
 
 def shared_basis(sampler: Sampler, mode: Mode) -> Gaussian:

@@ -10,21 +10,22 @@ from jti.checks.thresholds import NEGLIGIBLE, RECAPTURES
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.climb import climb_from
 from jti.modes.coordinate_annealing import anneal_coordinates
-from jti.modes.laplace import fit_mode, needs_dense_basis, shared_basis
+from jti.modes.laplace import fit_mode, is_stationary, needs_dense_basis, shared_basis
 from jti.modes.surprise import points_to_rank, surprising_points
 from jti.references.gaussian import Gaussian, robust_scale
 from jti.runtime.particles import Particles
-from jti.tempering.sampler import PRIOR_PATH, Sampler
+from jti.tempering.sampler import ALWAYS_DENSE, PRIOR_PATH, Sampler
 
 MAX_SEARCHES = 12
 BARREN_SEARCHES = 3
 MAX_FAILED_FITS = 4
+MAX_RIDGE_POINTS = 16  # they serve only as starts for chains
 # A surface is rugged if it has this many optima, and some coordinate has room for this many peaks.
 RUGGED_OPTIMA, RUGGED_CELLS = 8, 200
 # About half of one in `cells` jumps lands on a given peak with the other coordinates fit to use.
-EVALUATIONS_PER_CELL = 20
+EVALUATIONS_PER_CELL = 12
 MAX_CELLS = 100_000
-MAX_ANNEALINGS = 4
+ANNEALING_LENGTHS = (1, 1, 2, 4, 8)
 _POSTERIOR, _LIKELIHOOD = np.array([1.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0])
 _ALONG_CHORD = np.array([0.02, 0.1, 0.3, 0.6])[:, None, None]
 
@@ -58,14 +59,14 @@ def widen_search(
     blind, barren = sampler.rng.permutation(tempered), 0
     points = points_to_rank(sampler.plan, effort, sampler.budget.max_evaluations)
     for attempt in range(MAX_SEARCHES):
-        known = len(atlas.significant())
+        known = atlas.pieces
         if not 0 < known < atlas.capacity:
             break
         each = max(_climbs(sampler, effort) // 2, known * min(attempt, 1))
         surprising = surprising_points(sampler, atlas, pool, points)
         # Half the starts are blind, since a heavy tail is surprising everywhere.
         explore(sampler, atlas, np.concatenate([surprising[:each], blind[:each]]))
-        barren = barren + 1 if len(atlas.significant()) <= known else 0
+        barren = barren + 1 if atlas.pieces <= known else 0
         if barren >= (1 if len(atlas.modes) == 1 else BARREN_SEARCHES):
             break
         pool = sampler.draw_prior_states(len(prior_draws.state))
@@ -79,16 +80,23 @@ def _climbs(sampler: Sampler, effort: float) -> int:
 
 
 def _cells(sampler: Sampler, atlas: Atlas) -> np.ndarray:
-    """By coordinate, how many of the narrower peaks would fit between the optima found."""
+    """By coordinate, how many of the narrower peaks would fit between the optima found.
+
+    A climb can stall in a funnel's neck, so only those ends count that Newton's method would keep.
+    """
     optima, size = np.array(list(atlas.optima.values()))[-32:], len(atlas.scale)
-    steps = 1e-6 * atlas.scale if sampler.density.dtype == np.float64 else 1e-4 * atlas.scale
-    probes = optima[:, None] + np.vstack([np.zeros(size), np.diag(steps)])
-    slopes = (
-        sampler.evaluate(probes.reshape(-1, size)).gradients[:, :2].sum(1).reshape(probes.shape)
-    )
-    curvature = np.abs(np.diagonal(slopes[:, 1:], 0, 1, 2) - slopes[:, 0]) / steps
-    sharpness = np.quantile(np.nan_to_num(curvature), 0.9, 0) ** 0.5
-    return np.clip(robust_scale(optima)[1] * sharpness, 1, MAX_CELLS)
+    step = np.finfo(sampler.density.dtype).eps ** 0.5
+    probes = optima[:, None] + np.vstack([np.zeros(size), np.diag(step * atlas.scale)])
+    gradients = sampler.evaluate(probes.reshape(-1, size)).gradients[:, :2].sum(1)
+    slopes = np.clip(np.nan_to_num(gradients * atlas.scale), -1e100, 1e100).reshape(probes.shape)
+    hessians = (slopes[:, :1] - slopes[:, 1:]) / step
+    values, axes = np.linalg.eigh(hessians)
+    decrements = ((slopes[:, :1] @ axes)[:, 0] ** 2 / np.maximum(np.abs(values), 1)).sum(1)
+    peaks = is_stationary(decrements, size)
+    if peaks.sum() < RUGGED_OPTIMA:
+        return np.ones(size)
+    sharpness = np.quantile(np.abs(np.diagonal(hessians[peaks], 0, 1, 2)), 0.9, 0) ** 0.5
+    return np.clip(robust_scale(optima[peaks])[1] / atlas.scale * sharpness, 1, MAX_CELLS)
 
 
 def _anneal_until_recaptured(sampler: Sampler, atlas: Atlas, effort: float) -> bool:
@@ -96,16 +104,16 @@ def _anneal_until_recaptured(sampler: Sampler, atlas: Atlas, effort: float) -> b
 
     Returns whether the surface is rugged.
     """
-    if len(atlas.optima) < RUGGED_OPTIMA or not atlas.modes:
+    if len(atlas.optima) < RUGGED_OPTIMA or not atlas.modes or len(atlas.scale) > ALWAYS_DENSE:
         return False
     cells = _cells(sampler, atlas)
     if cells.max() < RUGGED_CELLS:
         return False
     settling = 128 * min(len(cells), 16)
     steps = effort * max(settling, EVALUATIONS_PER_CELL * cells.sum() / sampler.population)
-    for attempt in range(MAX_ANNEALINGS):
+    for attempt, length in enumerate(ANNEALING_LENGTHS):
         depth = max(atlas.optima) - float(np.median(list(atlas.optima)))
-        ends = anneal_coordinates(sampler, atlas.scale, cells, depth, math.ceil(steps * 2**attempt))
+        ends = anneal_coordinates(sampler, atlas.scale, cells, depth, math.ceil(steps * length))
         before = atlas.log_mass
         heights = _explore(sampler, atlas, ends)[1].log_posterior
         top = atlas.heaviest
@@ -125,7 +133,7 @@ def explore(
         return []
     if first:  # the prior can steer every climb past a spike in the likelihood
         mixed = np.where(np.arange(len(starts))[:, None] % 2, _LIKELIHOOD, _POSTERIOR)
-        starts = climb_from(sampler, starts, mixed, atlas.scale)[0]
+        starts = climb_from(sampler, starts, mixed, atlas.scale)
     return _explore(sampler, atlas, starts, first=first)[0]
 
 
@@ -133,9 +141,7 @@ def _explore(
     sampler: Sampler, atlas: Atlas, starts: np.ndarray, *, first: bool = False
 ) -> tuple[list[Mode], Particles]:
     atlas.starts += len(starts)
-    states, arrived = climb_from(
-        sampler, starts, np.tile(_POSTERIOR, (len(starts), 1)), atlas.scale
-    )
+    states = climb_from(sampler, starts, np.tile(_POSTERIOR, (len(starts), 1)), atlas.scale)
     ends = sampler.evaluate(states)
     heights = ends.log_posterior
     pending = np.isfinite(heights)
@@ -144,14 +150,14 @@ def _explore(
         if needs_dense_basis(sampler, point, atlas.scale):
             atlas.basis = Gaussian(atlas.basis.mean, np.diag(atlas.basis.factor))
     pending &= ends.log_prior < atlas.densest_prior
-    arrived = arrived & pending
+    sound = pending.copy()
     for known in atlas.modes:
         pending &= ~known.covers(ends.state, heights)
     found: list[Mode] = []
     failures = 0
     for index in np.argsort(-heights):
         most_mass = ends.log_likelihood[index] + atlas.log_prior_mass
-        if not pending[index] or most_mass < atlas.log_mass - NEGLIGIBLE:
+        if not pending[index] or most_mass < atlas.sure_log_mass - NEGLIGIBLE:
             continue
         if failures >= MAX_FAILED_FITS:
             break
@@ -166,22 +172,29 @@ def _explore(
         ):
             failures += 1
             continue
+        on_ridges = [old for old in atlas.modes if old.curved]
+        if mode.curved and len(on_ridges) >= MAX_RIDGE_POINTS:
+            failures += 1
+            lowest = min(on_ridges, key=lambda old: old.height)
+            if mode.height < lowest.height + 1:
+                continue
+            atlas.modes.remove(lowest)
         atlas.modes.append(mode)
         found.append(mode)
         pending &= ~mode.covers(ends.state, heights)
     if atlas.modes:
-        _note_optima(sampler, atlas, ends.take(arrived))
+        _note_optima(sampler, atlas, ends.take(sound))
     return found, ends
 
 
 def _note_optima(sampler: Sampler, atlas: Atlas, ends: Particles) -> None:
-    """Records the ends that a dip cuts off from the heaviest mode, and so not stalled climbs."""
+    """Records the ends that a dip cuts off from the heaviest mode."""
     top = atlas.heaviest
     ends = ends.take(~top.covers(ends.state, ends.log_posterior))
     if ends.length == 0:
         return
     chords = ends.state + _ALONG_CHORD * (top.shape.mean - ends.state)
-    along = sampler.evaluate(chords.reshape(-1, chords.shape[-1])).log_posterior
+    along = sampler.evaluate(chords.reshape(-1, len(atlas.scale))).log_posterior
     apart = along.reshape(len(chords), -1).min(0) < np.minimum(ends.log_posterior, top.height) - 0.5
     for level, state in zip(ends.log_likelihood[apart], ends.state[apart]):
         atlas.add_optimum(float(level), state.astype(float))

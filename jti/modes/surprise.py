@@ -110,8 +110,8 @@ def blank_ranking(sampler: Sampler) -> tuple[Program, Sieve, Lanes]:
     lanes = lay_lanes(np.random.default_rng(0), count, 2)[0]._replace(
         origin=np.zeros((count, size))
     )
-    shapes = sampler.floats((np.zeros((_pool_size(size), size)), pack([], [], np.eye(size))))
-    return rank, Sieve(sampler.data, *shapes, np.int32(0), np.int32(0)), sampler.floats(lanes)
+    pool, modes = sampler.floats((np.zeros((_pool_size(size), size)), pack([], [], np.eye(size))))
+    return rank, Sieve(sampler.data, pool, modes, np.int32(0), np.int32(0)), sampler.floats(lanes)
 
 
 def surprising_points(

@@ -32,8 +32,8 @@ class Conditionals(NamedTuple):
     """Each coordinate's location and scale, given a few others that drive them.
 
     A coordinate is pulled by the prior and by the likelihood. Each pull has a log precision and a
-    centre that are linear in the drivers, which is exact for a centred Gaussian layer. A third
-    centre, weighted by the geometric mean of the precisions, does the same for a non-centred one.
+    centre that are linear in the drivers, which is exact for a centred Gaussian layer. The
+    shift between the centres may be divided by a scale, which is exact for a non-centred one.
     """
 
     drivers: np.ndarray  # their indices; they are themselves left as they are
@@ -43,12 +43,11 @@ class Conditionals(NamedTuple):
     def __call__(self, values: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The locations and log scales."""
         linear = xp.tensordot(values[..., self.drivers], self.slopes, 1) + self.offsets
-        prior, data, prior_centre, data_centre, shared_centre = xp.moveaxis(linear, -2, 0)
+        prior, data, prior_centre, data_shift, log_gain = xp.moveaxis(linear, -2, 0)
         total = xp.logaddexp(prior, data)
-        prior_root, data_root = xp.exp((prior - total) / 2), xp.exp((data - total) / 2)
-        location = prior_root**2 * prior_centre + data_root**2 * data_centre
+        location = prior_centre + xp.exp(data - total + log_gain) * data_shift
         log_scale = -xp.clip(total, -_MAX_LOG_PRECISION, _MAX_LOG_PRECISION) / 2
-        return location + prior_root * data_root * shared_centre, log_scale
+        return location, log_scale
 
 
 class Warp(NamedTuple):

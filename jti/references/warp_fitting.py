@@ -130,8 +130,8 @@ def _bases(
     columns = axes.factor[:, driven]
     prior, data = sample.hessians(axes.mean, columns)
     moves = axes.factor[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
-    other_prior = sample.hessians(axes.mean + moves, columns)[0]
-    hubs = _hubs(prior + data)
+    other_prior, other_data = sample.hessians(axes.mean + moves, columns)
+    hubs = _hubs(prior + data, np.diag(data), np.diag(other_data))
     rest = np.setdiff1d(np.arange(len(driven)), hubs)
     yield axes, driven[hubs].tolist()
 
@@ -167,12 +167,20 @@ def _diagonalised(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np
         return None
 
 
-def _hubs(hessian: np.ndarray) -> np.ndarray:
-    """Coordinates that are coupled to many others, as a hierarchy's mean is."""
+def _hubs(hessian: np.ndarray, here: np.ndarray, there: np.ndarray) -> np.ndarray:
+    """The few coordinates that stand apart from a layer, as its mean does.
+
+    They are coupled to many others, or the likelihood's curvature along them changes by another
+    factor than along the rest when the drivers move from `here` to `there`.
+    """
     diagonal = np.abs(np.diag(hessian)) + 1e-12
     coupling = (hessian**2 / np.outer(diagonal, diagonal)).sum(1) - 1
-    strongest = np.argsort(-coupling)[:_MAX_HUBS]
-    return strongest[coupling[strongest] > max(3 * np.median(coupling), 0.05)]
+    change, seen = _log_size(there) - _log_size(here), np.abs(here) > 1e-6
+    unlike = seen & ((np.abs(change - change[:, None]) < 0.01).sum(1) <= _MAX_HUBS)
+    apart = coupling > max(3 * np.median(coupling), 0.05)
+    if np.sum(unlike) <= _MAX_HUBS < len(here):
+        apart |= unlike
+    return np.array(sorted(np.flatnonzero(apart), key=lambda hub: -coupling[hub]), int)[:_MAX_HUBS]
 
 
 def _identity(size: int, drivers: int) -> Conditionals:
@@ -204,6 +212,27 @@ def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
     return coefficients
 
 
+def _fit_data_shift(
+    features: np.ndarray, pull: np.ndarray, strength: np.ndarray, law: np.ndarray
+) -> np.ndarray:
+    """The shift to the likelihood's centre and its log gain, which `pull / strength` measures.
+
+    A scale that multiplies a coordinate raises the likelihood's precision by its square. Which of
+    the drivers in that precision's `law` are such scales is found by trial.
+    """
+    slopes = law * (np.arange(law.shape[1]) > 0)
+    active = np.flatnonzero(np.abs(slopes).max(0) > 0.05)
+    choices = [0, slopes > 0, slopes < 0, *np.eye(law.shape[1])[active]]
+    fits, misfits = [], []
+    for log_gain in (-slopes / 2 * choice for choice in choices):
+        gain = np.exp(np.clip(_predict(features, log_gain), -50, 50))
+        design = features * (strength * gain)[..., None]
+        centre = _regress(design, pull)
+        fits.append((centre, log_gain))
+        misfits.append(((pull - _predict(design, centre)) ** 2).sum(1))
+    return np.array(fits)[np.argmin(misfits, 0), :, np.arange(len(law))].swapaxes(0, 1)
+
+
 def _fit_conditionals(
     sample: _Sample, basis: Gaussian, drivers: list[int], hubs: list[int]
 ) -> Conditionals:
@@ -233,9 +262,8 @@ def _fit_conditionals(
     # The prior's centre is fitted to the prior's pull alone, since it must be exact in a neck.
     pull = scores[:, 0].T + prior * values
     centre = _regress(features * (prior * scale)[..., None], pull * scale)
-    pull += scores[:, 1].T + data * values - prior * _predict(features, centre)
-    gates = [features * (gate * scale)[..., None] for gate in (data, np.sqrt(prior * data))]
-    others = np.split(_regress(np.dstack(gates), pull * scale), 2, 1)
+    pull += scores[:, 1].T + data * values - (prior + data) * _predict(features, centre)
+    others = _fit_data_shift(features, pull * scale, data * scale, laws[1])
 
     fitted, driven = np.stack([*laws, centre, *others], 1), np.flatnonzero(moved)
     conditionals = _identity(size, len(given))
@@ -258,7 +286,7 @@ def _fit_margins(values: np.ndarray) -> Margins:
     normal = np.linspace(-2.4, 2.4, 25)
     weights = special.softmax(-(normal**2) / 2)
     quantiles = np.quantile(values, special.ndtr(normal), 0)
-    fits, misfits = [], []
+    fits, misfits = [], list[np.ndarray]()
     for skew, power in [(0.0, 1.0), *itertools.product(_SKEWS, _POWERS)]:
         bent, log_slopes = Margins._make([0.0, 1.0, skew, power]).forward(normal)
         root = np.sqrt(weights) * np.exp(-log_slopes)

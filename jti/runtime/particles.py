@@ -76,7 +76,7 @@ class Plan:
 
 
 class Context(NamedTuple):
-    """The arrays that all chains share. Those after the second are None for a model's own kernel."""
+    """The arrays that all chains share. A model's own kernel has only the first two."""
 
     data: Data
     with_likelihood: Any

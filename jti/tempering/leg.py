@@ -180,7 +180,12 @@ class Leg:
         if not self.path.likelihood:
             self._redraw_top(sampler)
         self.chains, records = sampler.advance(
-            self.path, self.chains, slots, sweeps, self.num_steps, self.ladders_per_group
+            self.path,
+            self.chains,
+            [slots] * len(self.chains),
+            sweeps,
+            self.num_steps,
+            self.ladders_per_group,
         )
         return records
 

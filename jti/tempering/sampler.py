@@ -89,7 +89,7 @@ class Sampler:
         """Compiles the programs of a usual run side by side, in the order they will be needed."""
         room = self.blank(BLOCKS_PER_CALL * self.plan.width)
         rows, seeds = (room.state, np.int32(0)), np.zeros((room.length, 2), np.uint32)
-        programs = [
+        programs: list[tuple[Program, Any, Any]] = [
             (_sample_program, self.data, (seeds, np.int32(0))),
             (_evaluate_program, self.context(PRIOR_PATH), rows),
             *others,
@@ -135,13 +135,13 @@ class Sampler:
         self,
         path: Path,
         chains: list[Chains],
-        slots: Slots,
+        slots: list[Slots],
         sweeps: int,
         num_steps: int,
         ladders: int = 0,
     ) -> tuple[list[Chains], list[Record]]:
         """Runs one chunk in every group, offering exact draws to its `ladders`."""
-        width = len(slots.beta)
+        width = len(slots[0].beta)
         offers = [self.blank(BLOCKS_PER_CALL * width)] * len(chains)
         if each := ladders * -(-sweeps // 2):
             drawn = self.draw_base(path, each * len(chains))
@@ -154,7 +154,7 @@ class Sampler:
         for ends in self.budget.slices(task, sweeps, weight=num_steps * width * len(chains)):
             counts = np.array([*ends, num_steps, ladders], np.int32)
             shared = self.context(path), Schedule(self.floats(path.direction), *counts)
-            groups = list(zip(noises, chains, [slots] * len(chains), offers))
+            groups = list(zip(noises, chains, slots, offers))
             chains, new = map(list, zip(*self.map(run_chunk, shared, groups)))
             records = jax.tree.map(np.add, records, new) if records else new
         assert records

@@ -43,26 +43,38 @@ def move_population(
     path: Path,
     beta: float,
     particles: Particles,
-    step_size: float,
+    step_size: float | np.ndarray,
     metric: Metric | None,
     sweeps: int = 1,
     *,
     patient: bool = False,
-) -> tuple[Particles, float]:
-    """Moves independent chains at one β; returns them and their mean acceptance."""
+) -> tuple[Particles, np.ndarray]:
+    """Moves independent chains at one β; returns them and each one's mean acceptance."""
     width = sampler.plan.width
     own, nobody = np.arange(width, dtype=np.int32), np.zeros(width, bool)
-    settings = jax.tree.map(
-        lambda leaf: np.repeat(np.asarray(leaf)[None], width, 0),
-        (beta, path.weights(beta), step_size, metric),
+    betas, weights, metrics = jax.tree.map(
+        lambda leaf: np.repeat(np.asarray(leaf)[None], width, 0), (beta, path.weights(beta), metric)
     )
-    slots = Slots._make([*settings, own, np.stack([own, own], 1), nobody])
-    starts = range(0, len(particles.terms), width)
+    slots = [
+        Slots(betas, weights, steps, metrics, own, np.stack([own, own], 1), nobody)
+        for steps in np.broadcast_to(step_size, particles.length).reshape(-1, width)
+    ]
+    starts = range(0, particles.length, width)
     chains = [Chains(particles.take(slice(start, start + width)), nobody) for start in starts]
-    num_steps = tuning.choose_num_steps(sampler, step_size, patient=patient or bool(path.reference))
+    num_steps = tuning.choose_num_steps(
+        sampler, float(np.max(step_size)), patient=patient or bool(path.reference)
+    )
     chains, records = sampler.advance(path, chains, slots, sweeps, num_steps)
-    acceptance = np.mean([record.info.acceptance[:sweeps] for record in records])
-    return concatenate([chain.particles for chain in chains]), float(acceptance)
+    acceptance = np.concatenate([record.info.acceptance[:sweeps].mean(0) for record in records])
+    return concatenate([chain.particles for chain in chains]), acceptance
+
+
+def retrace(sampler: Sampler, path: Path, rungs: Rungs, particles: Particles) -> Particles:
+    """Takes chains up known rungs without resampling, so each ends in the basin it came upon."""
+    for rung, (beta, step_size) in enumerate(zip(rungs.betas, rungs.step_size)):
+        metric = jax.tree.map(lambda leaf, rung=rung: leaf[rung], rungs.metric)
+        particles, _ = move_population(sampler, path, beta, particles, step_size, metric, sweeps=3)
+    return particles
 
 
 def resample(rng: np.random.Generator, log_weights: np.ndarray, count: int) -> np.ndarray:
@@ -101,7 +113,9 @@ def walk(sampler: Sampler, path: Path, particles: Particles) -> Rungs:
             particles, acceptance = move_population(
                 sampler, path, beta, particles, step_size, metric
             )
-            step_size = float(tuning.adapt_step_size(sampler, step_size, acceptance, longest=0.9))
+            step_size = float(
+                tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=0.9)
+            )
             if not _still_remembers(before, path.integrand(particles.terms)):
                 break
         # The longer the ladder, the fewer chains each rung will have.

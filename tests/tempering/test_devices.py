@@ -54,7 +54,7 @@ def test_several_devices_and_hosts_agree_with_one(python, monkeypatch):
 def test_the_chunk_lowers_for_cuda_without_callbacks(kernel, key):
     sampler = Run(key, gaussian(3).model, Options(kernel=kernel)).sampler
     arguments = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), sampler.blank_chunk()
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), sampler.blank_chunk()[1:]
     )
     exported = jax.export.export(jax.jit(partial(run_chunk, sampler.plan)), platforms=["cuda"])(
         *arguments
