@@ -123,7 +123,7 @@ class Elimination:
         sites = _discrete_sites(self.trace)
         if len(sites) > MAX_DRAWN_SITES or any(map(is_stacked, sites)):
             return None
-        tilts, drawn = dict[str, Array](), {}
+        tilts, drawn = dict[str, Array](), dict[str, Array]()
         for site in sorted(sites, key=lambda site: len(site["cond_indep_stack"])):
             name, (values, shape) = site["name"], _domain(site)
             level = {name: jnp.zeros((*shape, len(values)))}
