@@ -136,6 +136,7 @@ with jax.enable_x64(True), pytest.raises(ValueError, match="jax_enable_x64"):
     jti.evidence(key, case.model)
 result = jti.evidence(key, case.model, precision="float32")
 assert abs(result.log_evidence - case.truth) < 4 * result.std_error
+assert jti.evidence_batch(key, [case.model], precision="float32")[0].reliable
 assert {name: jax.config.values[name] for name in settings} == settings
 assert dict(os.environ) == environment
 """

@@ -47,3 +47,10 @@ def test_hyperparameters_vary_and_one_bad_member_loses_nothing(key, assert_right
 def test_models_of_different_form_are_refused(key):
     with pytest.raises(jti.ModelError, match=r"models\[1\].*shapes"):
         jti.evidence_batch(key, [regression(3, 50).model, regression(3, 51).model])
+
+
+def test_other_options_give_each_member_a_full_run(key, assert_right):
+    case = gaussian(prior_scale=1.0)
+    (result,) = jti.evidence_batch(key, [case.model], ladder=[0, 0.5, 1])
+    assert_right(result, case.truth)
+    assert result.legs["prior"].betas.tolist() == [0, 0.5, 1]

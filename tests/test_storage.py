@@ -173,8 +173,16 @@ def test_every_format_version_opens_and_resumes(version, key, tmp_path, assert_r
     assert list(old.legs) == ["prior", "reference"]
     if jax.default_backend() == "cpu":
         path = shutil.copy(FIXTURES / f"checkpoint_v{version}.npz", tmp_path)
-        assert_right(
-            jti.evidence(key, CASE.model, tolerance=0.002, checkpoint=path),
-            CASE.truth,
-            within=0.008,
-        )
+        before = jti.load(path)
+        resumed = jti.evidence(key, CASE.model, tolerance=0.002, checkpoint=path)
+        assert_right(resumed, CASE.truth, within=0.008)
+        np.testing.assert_array_equal(resumed.history[: len(before.history)], before.history)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the checkpoint was made on a CPU")
+def test_a_checkpoint_of_format_1_is_judged_by_todays_checks(key, tmp_path):
+    path = shutil.copy(FIXTURES / "checkpoint_v1.npz", tmp_path)
+    assert jti.load(path).reliable
+    unchecked = jti.evidence(key, CASE.model, checkpoint=path, max_evaluations=1, throw=False)
+    assert not unchecked.reliable
+    assert "replicate agrees" in jti.evidence(key, CASE.model, checkpoint=path).notes[0]

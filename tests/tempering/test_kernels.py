@@ -41,24 +41,29 @@ def test_a_discrete_kernel_matches_enumeration_and_resumes(key, assert_right, tm
     assert_right(finer, TRUTH, within=0.02)
 
 
-def test_the_accuracy_check_fails_on_a_kernel_at_the_wrong_temperature(key, assert_right):
-    with pytest.raises(AssertionError):
-        assert_right(jti.evidence(key, spin_model(power=1.5), tolerance=0.02, throw=False), TRUTH)
+def assert_wrong_and_flagged(result, truth):
+    """The accuracy check would fail on the number alone, and the run itself says so."""
+    assert abs(result.log_evidence - truth) > 4 * result.std_error
+    assert "rungs inconsistent" in [problem.name for problem in result.problems]
 
 
-def test_the_accuracy_check_fails_on_broken_hmc(key, assert_right, monkeypatch):
+def test_a_kernel_at_the_wrong_temperature_is_wrong_and_flagged(key):
+    result = jti.evidence(key, spin_model(power=1.5), max_evaluations=2e6, throw=False)
+    assert_wrong_and_flagged(result, TRUTH)
+
+
+def test_broken_hmc_is_wrong_and_flagged(key, monkeypatch):
     sound, case = kernels.step, gaussian(4)
 
-    def overcooled(plan, context, key, particle, weights, tuning):
-        return sound(plan, context, key, particle, weights * 0.4, tuning)
+    def overheated(plan, context, key, particle, weights, tuning):
+        return sound(plan, context, key, particle, weights.at[1].multiply(0.4), tuning)
 
-    monkeypatch.setattr(kernels, "step", overcooled)
+    monkeypatch.setattr(kernels, "step", overheated)
     model = jti.Model(
         case.model.prior, lambda *args: case.model.log_likelihood(*args), case.model.args
     )
-    with pytest.raises(AssertionError):
-        result = jti.evidence(key, model, path="prior", throw=False, max_evaluations=1e6)
-        assert_right(result, case.truth)
+    result = jti.evidence(key, model, path="prior", throw=False, max_evaluations=1e6)
+    assert_wrong_and_flagged(result, case.truth)
 
 
 def test_a_kernel_that_misreports_its_terms_is_refused(key):

@@ -1,0 +1,107 @@
+"""Posteriors whose mass is not at a mode, or whose modes are many or hard to find."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from jax.experimental.ode import odeint
+from scipy import integrate, special, stats
+
+import jti
+from benchmarks.hierarchies import random_hierarchy
+from benchmarks.problems import bumps, normal, period_search, ridge
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("seed", [0, 9, *(pytest.param(seed, marks=slow) for seed in range(1, 9))])
+def test_hierarchies_centred_or_not(seed, key, assert_right):
+    case = random_hierarchy(seed)
+    assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
+
+
+def test_a_run_is_never_reliable_and_wrong_wherever_the_budget_ends(key, assert_right):
+    case, verdicts = random_hierarchy(0), set()
+    for budget in np.geomspace(3e4, 1e6, 6):
+        result = jti.evidence(key, case.model, max_evaluations=budget, throw=False)
+        verdicts.add(result.reliable)
+        if result.reliable:
+            assert_right(result, case.truth, case.truth_error)
+    assert verdicts == {True, False}
+
+
+def test_a_sign_symmetry_above_a_funnel_keeps_both_halves(key, assert_right):
+    """No climb ends in a mode, so only chains from the prior can find the two signs."""
+    y = np.random.default_rng(0).normal(0, 1.3, 20)
+
+    def log_prob(x):
+        return normal(x[:2], 0, 1).sum() + normal(x[2:], 0, jnp.exp(3 * x[1])).sum()
+
+    def sample(key):
+        z = jax.random.normal(key, (22,))
+        return z.at[2:].multiply(jnp.exp(3 * z[1]))
+
+    def log_likelihood(x):
+        return jax.nn.logsumexp(normal(np.array([1, -1]), x[0], 0.03)) + normal(y, x[2:], 1).sum()
+
+    grid = np.linspace(-8, 3, 2201)
+    terms = stats.norm.logpdf(y, 0, np.hypot(1, np.exp(3 * grid))[:, None]).sum(1)
+    truth = special.logsumexp(terms + stats.norm.logpdf(grid)) + np.log(2 * 0.005)
+    truth += stats.norm.logpdf(1, 0, np.hypot(1, 0.03))
+    model = jti.Model(jti.Prior(log_prob, sample, normalized=True), log_likelihood)
+    assert_right(jti.evidence(key, model), truth)
+
+
+@slow
+def test_a_ridge_is_one_piece_of_mass(key, assert_right):
+    case = ridge(0.02)
+    result = jti.evidence(key, case.model)
+    assert_right(result, case.truth)
+    assert result.modes_found == 1
+
+
+@pytest.mark.parametrize(("seed", "period"), [(2, 3.7), (3, 0.61), (4, 88.0)])
+def test_a_period_search(seed, period, key, assert_right):
+    case = period_search(seed, period)
+    assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
+
+
+def test_a_narrow_mode_on_the_flank_of_a_wide_one(assert_right):
+    case = bumps(5, 5, [0.1, 0.9], [0, 2], [1, 0.1])
+    for seed in range(3):
+        assert_right(jti.evidence(jax.random.key(seed), case.model), case.truth)
+
+
+def test_a_cholesky_that_fails_far_from_the_posterior_counts_as_zero(key, assert_right):
+    times = np.linspace(0, 1, 12)
+    shape, y = np.exp(-((times[:, None] - times) ** 2)), np.sin(5 * times)
+
+    def log_likelihood(log_signal):
+        factor = jnp.linalg.cholesky(jnp.exp(log_signal) * shape + 0.01 * np.eye(12))
+        white = jax.scipy.linalg.solve_triangular(factor, y, lower=True)
+        return normal(white, 0, 1).sum() - jnp.log(jnp.diag(factor)).sum()
+
+    values, axes = np.linalg.eigh(shape)
+    grid = np.linspace(-5, 20, 2501)
+    scales = np.sqrt(np.exp(grid)[:, None] * values.clip(0) + 0.01)
+    terms = stats.norm.logpdf(y @ axes, 0, scales).sum(1) + stats.norm.logpdf(grid, 0, 30)
+    result = jti.evidence(key, jti.Model(dist.Normal(0, 30), log_likelihood))
+    assert_right(result, special.logsumexp(terms) + np.log(0.01))
+    assert "made a solver fail" in result.notes[0]
+
+
+@slow
+def test_an_ode_that_blows_up_on_part_of_the_prior(key, assert_right):
+    times = np.array([0.0, 0.5, 1.0])
+    seen = -np.log1p(0.5 * times)  # z' = rate z² from z = 1, which explodes before 1 if rate > 1
+
+    def log_likelihood(rate):
+        path = odeint(lambda z, _: rate * z**2, 1.0, times, mxstep=200)
+        return normal(seen, jnp.log(path), 0.1).sum()
+
+    def joint(rate):
+        return stats.norm.pdf(seen, -np.log1p(-rate * times), 0.1).prod() * stats.norm.pdf(rate)
+
+    truth = np.log(integrate.quad(joint, -4, 0.9, points=[-0.5])[0])
+    assert_right(jti.evidence(key, jti.Model(dist.Normal(0, 1), log_likelihood)), truth)
