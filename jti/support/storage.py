@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
+import sys
 import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,40 @@ def writable(path: str | os.PathLike[str]) -> Path:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: its folder does not exist.")
+    if target.is_dir():
+        raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
     return target
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Holds a file or folder until the block or the process ends, or raises `BlockingIOError`.
+
+    It holds nothing on Windows, or on a file system that has no locks.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                raise
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def remove_leftovers(folder: Path, names: str) -> None:
+    """Deletes what killed writers left of the files whose names match the pattern `names`."""
+    for path in folder.glob(".*"):
+        if re.fullmatch(rf"\.[0-9a-f]{{32}}\.(?:{names})", path.name):
+            with suppress(OSError), locked(path):  # a living writer holds its file
+                path.unlink()
 
 
 @contextmanager
@@ -30,11 +65,14 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A temporary path that takes the place of `path` once it has been written in full."""
     target = writable(path)
     temporary = target.with_name(f".{uuid.uuid4().hex}.{target.name}")
+    remove_leftovers(target.parent, re.escape(target.name))
     try:
-        yield temporary
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+        temporary.touch()
+        with locked(temporary):
+            yield temporary
+            with open(temporary, "rb+") as file:
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -17,7 +17,8 @@ from jti.apps.structure import (
     read_genotypes,
     sweep,
 )
-from jti.apps.structure.partitions import Fit, best_partitions
+from jti.apps.structure.partitions import Fit
+from jti.apps.structure.rivals import find_rivals
 from jti.cli import main
 
 ADMIXTURE = Assumptions(admixture=True)
@@ -85,7 +86,7 @@ def test_equal_partitions_and_small_or_empty_populations_are_counted(sizes, k, a
 
 def test_the_search_ends_in_one_partition_of_the_cattle_from_any_seed(public):
     genotypes = read_genotypes(public("genotypes/microbov.str"))
-    bounds = [best_partitions(np.random.default_rng(seed), genotypes, 6, 1.0)[0] for seed in (1, 2)]
+    bounds = [find_rivals(np.random.default_rng(seed), genotypes, 6, 1.0).floor for seed in (1, 2)]
     assert np.ptp(bounds) < 1
 
 

@@ -154,6 +154,5 @@ def build(genotypes: Genotypes, populations: int, assumptions: Assumptions) -> j
     marginal, active = marginal_of(genotypes, assumptions.concentration), active_slots(populations)
     data = _Data(*_diagonals(genotypes), prior_counts, marginal, copies, active, alpha)
     prior = jti.Prior(_log_prior, _sample, normalized=True, report=_report)
-    return jti.Model(
-        prior, _log_likelihood, (data,), kernel=jti.Kernel(_gibbs, 0.44 if alpha is None else None)
-    )
+    kernel = jti.Kernel(_gibbs, 0.44 if alpha is None else None)
+    return jti.Model(prior, _log_likelihood, (data,), kernel=kernel, exchangeable=populations)

@@ -182,13 +182,13 @@ def _start(fits: Sequence[Fit], slots: int) -> tuple[np.ndarray, np.ndarray, np.
         (0, 0),
         (0, slots - shares.shape[2]),
     )
-    # A bound is a rough guide to a fit's mass, and mean-field shares are overconfident.
+    # Masses are rough, and shares hold the others in place, so the start is wider than both.
     floor = (
         np.minimum(1 - shares.max(2).mean(1), 0.2) * 0.6 / shares.shape[2] + 0.2 / shares[0].size
     )
     start = np.sqrt(shares) + floor[:, None, None]
     return (
-        np.pad(log_softmax(heights / 4), padding[0], constant_values=-np.inf),
+        np.pad(log_softmax(heights / 2), padding[0], constant_values=-np.inf),
         np.pad(np.log(start / start.sum(2, keepdims=True)), padding),
         np.pad(_NATS_PER_MEMBER * shares, padding),
     )
@@ -206,4 +206,6 @@ def build(
         [genotypes.counts, marginal_of(genotypes, concentration), *terms, *start, active]
     )
     prior = jti.Prior(_log_start, _sample, normalized=True, report=_report)
-    return jti.Model(prior, _log_ratio, (data,), kernel=jti.Kernel(_gibbs))
+    return jti.Model(
+        prior, _log_ratio, (data,), kernel=jti.Kernel(_gibbs), exchangeable=populations
+    )

@@ -1,74 +1,19 @@
-"""A sweep's folder: tables, pictures and checkpoints."""
+"""A sweep's tables and pictures."""
 
 from __future__ import annotations
 
 import csv
-import hashlib
-import json
 import math
-import re
 from collections.abc import Iterable
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jti
-from jti.apps.structure.assumptions import Assumptions
 from jti.apps.structure.genotypes import Genotypes
 from jti.support.extras import require
 from jti.support.storage import replacing
-
-_OURS = re.compile(
-    r"run\.json|evidence\.(csv|png)|ancestry\.png|K\d+\.(csv|Q|indfile|checkpoint\.npz)"
-)
-
-
-def checkpoint_path(folder: Path, k: int) -> Path:
-    return folder / f"K{k}.checkpoint.npz"
-
-
-def claim(
-    folder: Path,
-    genotypes: Genotypes,
-    assumptions: Assumptions,
-    ks: list[int],
-    seed: int,
-    overwrite: bool,
-) -> None:
-    """Makes `folder` this run's. An earlier run there must be the same one, over no other K."""
-    require("matplotlib", "structure")
-    folder.mkdir(parents=True, exist_ok=True)
-    content = (
-        genotypes.counts.tobytes() + repr((genotypes.alleles.shape, genotypes.labels)).encode()
-    )
-    identity = {
-        "data": hashlib.sha256(content).hexdigest(),
-        "model": asdict(assumptions),
-        "seed": seed,
-    }
-    existing, record = (
-        [path for path in folder.iterdir() if _OURS.fullmatch(path.name)],
-        folder / "run.json",
-    )
-    if overwrite:
-        for path in existing:
-            path.unlink()
-    elif existing:
-        try:
-            earlier = json.loads(record.read_text("utf-8"))
-            changed = [name for name, value in identity.items() if earlier[name] != value]
-            changed += ["range of K"] * (not set(earlier["k"]) <= set(ks))
-        except (OSError, ValueError, KeyError, TypeError):
-            changed = ["origin"]
-        if changed:
-            raise FileExistsError(
-                f"{folder} holds results with a different {' and '.join(changed)}. Choose another "
-                "folder, or pass --overwrite."
-            )
-    with replacing(record) as temporary:
-        temporary.write_text(json.dumps({**identity, "k": ks}), "utf-8")
 
 
 def _as_text(cell: str) -> str:
@@ -102,10 +47,16 @@ def write(
     _write_csv(folder / "evidence.csv", rows)
     for k, shares in memberships.items():
         _write_memberships(folder, genotypes, k, shares)
+    # A resumed run may find fault with a K that an earlier one wrote out.
+    for k in comparison.failures:
+        for ending in ("csv", "Q", "indfile"):
+            (folder / f"K{k}.{ending}").unlink(missing_ok=True)
     pictures = {"evidence.png": jti.plots.comparison(comparison)}
     pictures["evidence.png"].axes[0].set_ylabel("K")
     if any(k > 1 for k in memberships):
         pictures["ancestry.png"] = ancestry_plot(genotypes, memberships)
+    else:
+        (folder / "ancestry.png").unlink(missing_ok=True)
     for name, figure in pictures.items():
         with replacing(folder / name) as temporary:
             figure.savefig(temporary, dpi=150)

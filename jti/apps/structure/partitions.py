@@ -13,14 +13,16 @@ from scipy.special import digamma, entr, gammaln, softmax
 from jti.apps.structure.genotypes import Genotypes
 
 STARTS = 16
-MAX_FITS = 16
+MAX_KINDS = 16  # unlike fits that are kept and explored
 BEAM = 3  # fits whose neighbours are tried, even if they are not rivals
-SHARP = 0.96
+SHARP = 0.96  # below this, chains from the prior do not freeze
 RIVALRY = 15.0  # nats within which another partition must be covered too
+BOUND_SLACK = 50.0  # nats that a fit may lose by holding a few individuals in the wrong place
+MAX_COMPARED = 1000  # members that set a split's direction; more would hold up Ctrl-C
 
 
 class Fit(NamedTuple):
-    bound: float  # a lower bound on the log evidence
+    bound: float  # a lower bound on the log evidence, or as a start, its log mass beside the others
     shares: np.ndarray  # by individual and population
 
 
@@ -45,8 +47,8 @@ def _ascend(genotypes: Genotypes, concentration: float, shares: np.ndarray) -> F
     return Fit(marginal + entr(shares).sum() - len(shares) * np.log(shares.shape[1]), shares)
 
 
-def _sharpness(genotypes: Genotypes, concentration: float, shares: np.ndarray) -> float:
-    """The mean chance of an individual's likeliest population, once it is left out of the fit."""
+def is_sharp(genotypes: Genotypes, concentration: float, shares: np.ndarray) -> bool:
+    """Whether individuals are sure of their population, once each is left out of the fit."""
     prior_counts, signs = genotypes.dirichlet(concentration)
     tables, some = (
         prior_counts + shares.T @ genotypes.counts,
@@ -56,19 +58,19 @@ def _sharpness(genotypes: Genotypes, concentration: float, shares: np.ndarray) -
     for table, share in zip(tables, shares[some].T):
         others = table - own * share[:, None]
         fits.append((gammaln(others + own) - gammaln(others)) @ signs)
-    return float(softmax(fits, 0).max(0).mean())
+    return bool(softmax(fits, 0).max(0).mean() >= SHARP)
 
 
 def _alike(shares: np.ndarray, other: np.ndarray) -> bool:
-    """Whether two fits differ in only a few individuals, which a chain can move one by one."""
+    """Whether two fits differ in so few individuals that they have the same splits and merges."""
     return np.abs(aligned(shares, other) - other).sum() / 2 < 0.5 + len(shares) / 50
 
 
 def _distinct(fits: list[Fit]) -> list[Fit]:
-    """The best of each kind, best first."""
+    """The first of each kind."""
     kept: list[Fit] = []
-    for fit in sorted(fits, key=lambda fit: -fit.bound):
-        if len(kept) <= MAX_FITS and not any(_alike(fit.shares, other.shares) for other in kept):
+    for fit in fits:
+        if len(kept) <= MAX_KINDS and not any(_alike(fit.shares, other.shares) for other in kept):
             kept.append(fit)
     return kept
 
@@ -83,7 +85,9 @@ def _neighbours(
         members = np.flatnonzero(owner == population)
         centred = genotypes.counts[members] - genotypes.counts[members].mean(0)
         # Subpopulations lie along the leading principal components.
-        components = np.linalg.eigh(centred @ centred.T)[1][:, -3:].T
+        some = centred[:: len(members) // MAX_COMPARED + 1]
+        components = np.linalg.eigh(some @ some.T)[1][:, -3:].T @ some @ centred.T
+        components /= np.linalg.norm(components, axis=1, keepdims=True) + 1e-9
         directions = [*components, *rng.normal(size=(2, len(components))) @ components]
         splits += [members[direction > 0] for direction in directions]
     spare = np.argmin(sizes) if sizes.min() < 1 else None
@@ -96,10 +100,10 @@ def _neighbours(
                 yield start
 
 
-def best_partitions(
+def variational_fits(
     rng: np.random.Generator, genotypes: Genotypes, populations: int, concentration: float
-) -> tuple[float, list[Fit]]:
-    """A lower bound on the log evidence, and the fits that hold the posterior, if a few do.
+) -> list[Fit]:
+    """The fits that may lie near a rival partition, best first.
 
     It climbs from random starts, then from the neighbours of the best fits until none is new.
     """
@@ -111,21 +115,22 @@ def best_partitions(
     fits: list[Fit] = []
     explored: list[np.ndarray] = []
     while True:
-        fits = _distinct(fits + [_ascend(genotypes, concentration, start) for start in starts])
-        bound = fits[0].bound
-        rivals = [fit for fit in fits if fit.bound > bound - RIVALRY]
-        # A diffuse posterior spreads over partitions that no fit ends in, which a start would miss.
-        if len(rivals) > MAX_FITS or _sharpness(genotypes, concentration, fits[0].shares) < SHARP:
-            return bound, []
+        fits += [_ascend(genotypes, concentration, start) for start in starts]
+        fits.sort(key=lambda fit: -fit.bound)
+        kinds = _distinct(fits)
+        rivals = sum(fit.bound > fits[0].bound - RIVALRY for fit in kinds)
+        fits = [fit for fit in fits if fit.bound >= min(kinds[-1].bound, fits[0].bound - RIVALRY)]
         fresh = [
             fit.shares
-            for fit in fits[: max(BEAM, len(rivals))]
+            for fit in kinds[: max(BEAM, rivals)]
             if not any(_alike(fit.shares, old) for old in explored)
         ]
-        if not fresh:  # rounding keeps a resumed run's model identical
-            return bound, [Fit(round(fit.bound - bound, 1), fit.shares.round(4)) for fit in rivals]
+        if (
+            not fresh
+            or rivals > MAX_KINDS
+            or not is_sharp(genotypes, concentration, fits[0].shares)
+        ):
+            return [fit for fit in fits if fit.bound > fits[0].bound - BOUND_SLACK]
         explored.append(fresh[0])
         # One rival is a sign of more, which may be no neighbour's.
-        starts = chain(
-            _neighbours(rng, genotypes, fresh[0]), at_random(STARTS * min(len(rivals), 3))
-        )
+        starts = chain(_neighbours(rng, genotypes, fresh[0]), at_random(STARTS * min(rivals, 3)))

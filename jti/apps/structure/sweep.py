@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,13 @@ from jti.apps.slots import active_slots
 from jti.apps.structure import no_admixture, outputs
 from jti.apps.structure.assumptions import Assumptions
 from jti.apps.structure.exact import exact_log_evidence
+from jti.apps.structure.folders import Folder, claimed
 from jti.apps.structure.genotypes import Genotypes
 from jti.apps.structure.models import population_model
-from jti.apps.structure.partitions import aligned, best_partitions
-from jti.engine.options import Options
-from jti.support.validation import generator_from
+from jti.apps.structure.partitions import aligned
+from jti.apps.structure.rivals import Rivals, find_rivals
+from jti.apps.structure.status import status
+from jti.support.validation import generator_from, require_positive
 
 TOLERANCE = 0.1
 MAX_SWEEPS = 2_000_000
@@ -64,7 +68,7 @@ def sweep(
         tolerance: The standard error to reach for each K.
         max_evaluations: The budget for each K, in Gibbs sweeps.
         out: A folder for tables, plots and checkpoints. The same call resumes from it.
-        overwrite: Whether to replace another run's results in `out`.
+        overwrite: Whether to replace another run's results in `out`. The same run still resumes.
         progress: As for `jti.evidence`.
         on_result: Called as each K finishes.
     """
@@ -79,49 +83,62 @@ def sweep(
             f"{MAX_GENE_COPIES:,}. Thin the loci."
         )
     options: dict[str, Any] = {"tolerance": tolerance, "max_evaluations": max_evaluations}
-    Options(**options)
-    folder = None if out is None else Path(out)
-    if folder:
-        outputs.claim(
-            folder, genotypes, assumptions, ks, int(generator_from(key).integers(2**62)), overwrite
+    for name, value in options.items():
+        require_positive(name, value)
+    if not isinstance(progress, bool | None):
+        raise ValueError(f"progress must be True, False or None, not {progress!r}.")
+    if not jax.enable_x64.value:
+        raise ValueError(
+            'jti needs float64. Before making any array, add jax.config.update("jax_enable_x64", '
+            "True)."
         )
+    options.update(progress=progress, throw=False)
+    seed = int(generator_from(key).integers(2**62))
     results: dict[int, jti.Result] = {}
     memberships: dict[int, np.ndarray] = {}
-    for k in ks:
-        checkpoint = outputs.checkpoint_path(folder, k) if folder else None
-        settings = {**options, "progress": progress, "checkpoint": checkpoint, "throw": False}
-        results[k] = _evidence(jax.random.fold_in(key, k), genotypes, k, assumptions, settings)
-        if results[k].reliable:
-            anchor = next(reversed(memberships.values()), None)
-            memberships[k] = _memberships(results[k].draws, len(genotypes.alleles), k, anchor)
-        on_result(k, results[k])
-    failures: dict[Any, Exception] = {
-        k: jti.ConvergenceError(result) for k, result in results.items() if not result.reliable
-    }
-    comparison = jti.Comparison(tuple(ks), results, failures, dict.fromkeys(ks, 1.0))
-    if folder:
-        outputs.write(folder, genotypes, comparison, memberships)
+    with ExitStack() as stack:
+        folder = None
+        if out is not None:
+            claim = claimed(Path(out), genotypes, assumptions, ks, seed, overwrite)
+            folder = stack.enter_context(claim)
+        for k in ks:
+            own_key = jax.random.fold_in(key, k)
+            results[k] = _evidence(own_key, genotypes, k, assumptions, folder, options)
+            if results[k].reliable:
+                anchor = next(reversed(memberships.values()), None)
+                memberships[k] = _memberships(results[k].draws, len(genotypes.alleles), k, anchor)
+            on_result(k, results[k])
+        failures: dict[Any, Exception] = {
+            k: jti.ConvergenceError(result) for k, result in results.items() if not result.reliable
+        }
+        comparison = jti.Comparison(tuple(ks), results, failures, dict.fromkeys(ks, 1.0))
+        if folder:
+            with status("Writing tables and pictures", progress):
+                outputs.write(folder.path, genotypes, comparison, memberships)
     return Sweep(comparison, memberships)
 
 
 def _evidence(
-    key: Any, genotypes: Genotypes, k: int, assumptions: Assumptions, settings: dict[str, Any]
+    key: Any,
+    genotypes: Genotypes,
+    k: int,
+    assumptions: Assumptions,
+    folder: Folder | None,
+    options: dict[str, Any],
 ) -> jti.Result:
     if k == 1:
-        return jti.Result(exact_log_evidence(genotypes, 1, assumptions), 0.0, 0.0)
+        with status("K = 1: closed form", options["progress"]):
+            return jti.Result(exact_log_evidence(genotypes, 1, assumptions), 0.0, 0.0)
     if assumptions.admixture:
-        return jti.evidence(key, population_model(genotypes, k, assumptions), **settings)
-    bound, fits = best_partitions(generator_from(key), genotypes, k, assumptions.concentration)
-    model = no_admixture.build(genotypes, k, assumptions.concentration, fits)
-    result = jti.evidence(key, model, **settings)
-    if result.log_evidence < bound - 4 * result.std_error:
-        problem = jti.Problem(
-            "missed a partition",
-            f"A variational fit proves that log Z is at least {bound:.1f}.",
-            "Raise max_evaluations.",
-        )
-        return replace(result, problems=(*result.problems, problem))
-    return result
+        with status(f"K = {k}: building the model", options["progress"]):
+            model, rivals = population_model(genotypes, k, assumptions), Rivals(-np.inf)
+    else:
+        with status(f"K = {k}: searching for partitions", options["progress"]):
+            rivals = find_rivals(generator_from(key), genotypes, k, assumptions.concentration)
+            model = no_admixture.build(genotypes, k, assumptions.concentration, rivals.fits)
+    run = partial(jti.evidence, key, model, **options)
+    result = folder.resume(k, run) if folder else run()
+    return replace(result, problems=(*result.problems, *rivals.problems(result)))
 
 
 def _memberships(draws: Any, individuals: int, k: int, anchor: np.ndarray | None) -> np.ndarray:
