@@ -23,8 +23,13 @@ def add_to(commands: Any) -> None:
     add("--picture", type=Path, help="a .png, .pdf or .svg file of the outlines over the heights")
     add("--vegetation", type=Path, help="a raster on the same grid, not zero where plants are")
     add("--min-height", type=float, default=MIN_HEIGHT, help="in metres (default %(default)s)")
+    add("--nodata", type=_height_or_none, help="a height that stands for no data, or 'none'")
     add("--seed", type=int, default=0)
     add("--overwrite", action="store_true", help="replace existing output files")
+
+
+def _height_or_none(text: str) -> float | str:
+    return text if text == "none" else float(text)
 
 
 def _require_free(path: Path, endings: tuple[str, ...], overwrite: bool) -> None:
@@ -44,9 +49,11 @@ def run(given: dict[str, Any]) -> int:
     (rows, columns), empty = raster.values.shape, np.isnan(raster.values).mean()
     size = f"{columns} × {rows} cells of {raster.cell[1]:.3g} × {raster.cell[0]:.3g} m"
     print(f"Read {size}, {empty:.1%} without data", flush=True)
-    footprints = find_footprints(
-        jax.random.key(given["seed"]), raster, vegetation=vegetation, min_height=given["min_height"]
-    )
+    options = {name: given[name] for name in ("min_height", "nodata")}
+    key = jax.random.key(given["seed"])
+    footprints = find_footprints(key, raster, vegetation=vegetation, **options)
+    for note in footprints.notes:
+        print(f"  {note}")
     footprints.save(given["out"])
     if given["picture"]:
         with replacing(given["picture"]) as temporary:

@@ -10,10 +10,11 @@ from typing import Any
 
 import jax
 
+import jti
 from jti.apps import structure
-from jti.apps.structure.parameter_files import read_parameters
+from jti.apps.structure.files.parameters import check_sizes, read_parameters
+from jti.apps.structure.status import status
 from jti.apps.structure.sweep import MAX_SWEEPS, TOLERANCE
-from jti.results.result import Result, with_error
 
 
 def add_to(commands: Any) -> None:
@@ -24,7 +25,7 @@ def add_to(commands: Any) -> None:
     )
     command.set_defaults(run=run, when_stopped="The same command resumes.")
     add = command.add_argument
-    add("file", type=Path, help="STRUCTURE or MavericK text, VCF, or PLINK .bed")
+    add("file", type=Path, help="STRUCTURE, MavericK or GenAlEx text, VCF, or PLINK .bed or .raw")
     add("--out", type=Path, required=True, help="folder for the results; the same command resumes")
     add("--k", help="values of K, such as 1-8 or 2,4,6 (default 1-5)")
     add("--model", choices=["no-admixture", "admixture"], help="default no-admixture")
@@ -49,13 +50,24 @@ def add_to(commands: Any) -> None:
         help="Gibbs sweeps for each K (default %(default)s)",
     )
     add("--overwrite", action="store_true", default=False, help="replace another run's results")
-    add("--params", type=Path, help="a mainparams or MavericK parameter file; flags override it")
+    add(
+        "--params",
+        type=Path,
+        action="append",
+        help="a mainparams, extraparams or MavericK parameter file; flags override it",
+    )
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        default=None,
+        help="show what is being done (default: in a terminal)",
+    )
     add = command.add_argument_group("text layout, inferred unless given").add_argument
     add("--rows", choices=["copy", "individual"], help="what one row holds")
     add("--ploidy", type=int)
     add("--extra-columns", type=int, help="columns between the label and the first locus")
     add("--header-rows", type=int)
-    add("--missing", help="the code for a missing copy (default -9)")
+    add("--missing", help="the code for a missing copy, or several such as 0,-1 (default -9)")
 
 
 def _values_of_k(text: str) -> list[int]:
@@ -76,17 +88,17 @@ def _assumptions(settings: dict[str, Any]) -> structure.Assumptions:
     )
 
 
-def _announce(k: int, result: Result) -> None:
+def _announce(k: int, result: jti.Result) -> None:
     verdict = "" if result.reliable else " (NOT RELIABLE)"
-    print(f"K = {k}: {with_error(result.log_evidence, result.std_error)}{verdict}", flush=True)
+    print(f"K = {k}: {result.log_evidence:.3f} ± {result.std_error:.3f}{verdict}", flush=True)
     for note in result.notes:
         print(f"  {note}")
 
 
 def run(given: dict[str, Any]) -> int:
     jax.config.update("jax_enable_x64", True)
-    settings = {**(read_parameters(given["params"]) if "params" in given else {}), **given}
-    if given.get("model") == "no-admixture" and "alpha" not in given:
+    settings = {**(read_parameters(*given["params"]) if "params" in given else {}), **given}
+    if settings.get("model") != "admixture" and "alpha" not in given:
         settings.pop("alpha", None)
     ks, assumptions = _values_of_k(settings.get("k", "1-5")), _assumptions(settings)
     layout = {
@@ -94,10 +106,13 @@ def run(given: dict[str, Any]) -> int:
         for field in fields(structure.Layout)
         if field.name in settings
     }
-    genotypes = structure.read_genotypes(settings["file"], structure.Layout(**layout))
+    with status(f"Reading {settings['file']}", settings["progress"]):
+        genotypes = structure.read_genotypes(settings["file"], structure.Layout(**layout))
+    check_sizes(settings, genotypes)
     print(f"Read {genotypes}", flush=True)
     options = {
-        name: settings[name] for name in ("tolerance", "max_evaluations", "out", "overwrite")
+        name: settings[name]
+        for name in ("tolerance", "max_evaluations", "out", "overwrite", "progress")
     }
     found = structure.sweep(
         jax.random.key(settings["seed"]), genotypes, ks, assumptions, on_result=_announce, **options

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jti.apps.structure import Genotypes, Layout, exact_log_evidence, read_genotypes
-from jti.apps.structure.parameter_files import read_parameters
+from jti.apps.structure.files.parameters import read_parameters
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,7 @@ def test_the_command_writes_resumes_and_guards_its_folder(tmp_path, capsys):
         assert abs(float(row["log_evidence"]) - value) < 4 * float(row["std_error"]) + 1e-6
     assert np.loadtxt(out / "K3.Q").shape == (4, 3)
     assert (out / "K2.csv").read_text().splitlines()[1].startswith("'=1+1,x,")
-    assert (out / "K2.indfile").read_text().splitlines()[2].startswith("3 c (0) 2 : ")
+    assert (out / "K2.indfile").read_text().splitlines()[2].startswith("3 3 (0) 2 : ")
     assert (out / "ancestry.png").stat().st_size > 0
 
     assert main(command) == 0

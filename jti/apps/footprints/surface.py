@@ -56,7 +56,7 @@ def _height_above_ground(heights: np.ndarray, cell: np.ndarray) -> np.ndarray:
     corners = np.array([[0, 0], [0, 1], [1, 0], [1, 1]]) * (np.array(heights.shape) + 1) - 1
     rest = levels - places @ slope
     # Ramps and hedges join the ground too, but stand above most of the ground nearby.
-    nearby = spatial.KDTree(places).query(places, min(len(places), 48))[1]
+    nearby = spatial.KDTree(places).query(places, range(1, min(len(places), 48) + 1))[1]
     low = rest < np.median(rest[nearby], 1) + 0.6
     places, rest = places[low], rest[low]
     rest = np.append(rest, interpolate.griddata(places, rest, corners, "nearest"))

@@ -24,6 +24,7 @@ class Genotypes:
     labels: Sequence[str] = ()
     populations: Sequence[str] = ()  # for the output only; the model never sees them
     known_alleles: int = 0  # alleles below this number count at every locus, even if unseen
+    notes: Sequence[str] = ()  # what the reader left out or changed
 
     def __post_init__(self) -> None:
         alleles = np.asarray(self.alleles)
@@ -86,6 +87,5 @@ class Genotypes:
         individuals, loci, ploidy = self.alleles.shape
         mixed = "up to " if (self.alleles == ABSENT).any() else ""
         missing = (self.alleles == MISSING).sum() / (self.alleles != ABSENT).sum()
-        return (
-            f"{individuals} individuals, {loci} loci, ploidy {mixed}{ploidy}, {missing:.1%} missing"
-        )
+        size = f"{individuals} individuals, {loci} loci, ploidy {mixed}{ploidy}"
+        return "\n  ".join([f"{size}, {missing:.1%} missing", *self.notes])

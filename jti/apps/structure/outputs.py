@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import csv
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,17 +73,23 @@ def _write_memberships(folder: Path, genotypes: Genotypes, k: int, shares: np.nd
         [header, *([_as_text(label), _as_text(group), *row] for label, group, row in names)],
     )
     _write_lines(folder / f"K{k}.Q", map(" ".join, cells))
-    # CLUMPP and distruct want a number for each population, and one word for each label.
-    numbers = {name: index + 1 for index, name in enumerate(dict.fromkeys(genotypes.populations))}
-    if all(name.isdecimal() for name in numbers):
-        numbers = {name: int(name) for name in numbers}
-    columns = zip(genotypes.labels, genotypes.missing_share, genotypes.populations, cells)
+    # CLUMPP and distruct know individuals and populations by whole numbers.
+    distinct = len(set(genotypes.labels)) == len(cells)
+    individuals = _numbered(genotypes.labels) if distinct else range(1, len(cells) + 1)
+    columns = zip(individuals, genotypes.missing_share, _numbered(genotypes.populations), cells)
     lines = (
-        f"{index} {'_'.join(label.split())} ({100 * missing:.0f}) {numbers[group]} : "
-        + " ".join(row)
-        for index, (label, missing, group, row) in enumerate(columns, 1)
+        f"{index} {individual} ({100 * missing:.0f}) {group} : {' '.join(row)}"
+        for index, (individual, missing, group, row) in enumerate(columns, 1)
     )
     _write_lines(folder / f"K{k}.indfile", lines)
+
+
+def _numbered(names: Sequence[str]) -> list[int]:
+    """The names themselves if they are plain numbers, and otherwise from 1 in order."""
+    if all(re.fullmatch(r"0|[1-9][0-9]{0,8}", name) for name in names):
+        return list(map(int, names))
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names), 1)}
+    return [numbers[name] for name in names]
 
 
 def ancestry_plot(genotypes: Genotypes, memberships: dict[int, np.ndarray]) -> Any:

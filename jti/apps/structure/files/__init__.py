@@ -1,0 +1,1 @@
+"""Reading genotypes and settings as other programs write them."""
