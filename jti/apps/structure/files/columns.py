@@ -6,7 +6,7 @@ import itertools
 import re
 
 import numpy as np
-from scipy.special import gammaln
+from scipy.special import gammaln, pdtr
 
 from jti.apps.structure.files.fields import INTEGER, is_gap
 from jti.apps.structure.files.layout import USUAL_MISSING, Layout, ambiguous
@@ -20,6 +20,7 @@ _COPY_SUFFIX = re.compile(r"[ ._-]?[1-8a-h]$", re.IGNORECASE)
 _PLOIDIES = (2, 1, 3, 4, 6)
 _MAX_UNNAMED_EXTRA = 4  # STRUCTURE's own: population, flag, location and phenotype
 _SURPRISE = 7  # nats, a chance of about one in 1,000
+_BEYOND_CHANCE = 3  # standard errors, for the columns to overrule a header
 _BOTH_FLAGS = "--extra-columns and --ploidy"
 
 
@@ -56,27 +57,32 @@ def _extra_by_heterozygosity(
 ) -> int:
     """With a row per copy, a locus differs within some individual and a population never does."""
     first = np.cumsum(copies) - copies
-    mixed = (cells != np.repeat(cells[first], copies, 0)).sum(0)
-    shares = [np.unique(column, return_counts=True)[1] / len(cells) for column in cells.T]
-    diversity = np.array([1 - share @ share for share in shares])
-    extra = known
-    # A flag or a population may well be 0, but never -9 or a gap.
+    # A flag or a population may well be 0, so only other codes suggest a locus.
     marks = [code for code in missing if not code.isdecimal()] + [USUAL_MISSING]
-    while extra < cells.shape[1] - 1 and mixed[extra] == 0:
-        column, rest = cells[first, extra], slice(extra + 1, None)
-        if diversity[extra] > 0 and any(is_gap(field, marks) for field in set(column)):
-            break
+    scored = ~np.isin(cells, [field for field in np.unique(cells) if is_gap(field, marks)])
+    leading = np.repeat(first, copies)
+    mixed = ((cells != cells[leading]) & scored & scored[leading]).sum(0)
+    counts = [np.unique(one[on], return_counts=True)[1] for one, on in zip(cells.T, scored.T)]
+    diversity = np.array([(n.sum() ** 2 - n @ n) / max(n.sum(), 1) ** 2 for n in counts])
+    for extra in range(known, cells.shape[1] - 1):
+        column, rest = cells[first, extra][scored[first, extra]], slice(extra + 1, None)
+        whole = scored[:, extra].all()
+        if diversity[extra] == 0:
+            if (known and whole) or (not whole and any(cells[:, extra])):
+                return extra  # as a locus it adds nothing to the evidence
+            continue
         expected = diversity[extra] * mixed[rest].sum() / max(diversity[rest].sum(), 1e-9)
-        if diversity[extra] > 0 and expected < _SURPRISE and not _in_blocks(column):
-            if known:
-                break
+        expected *= scored[:, extra].mean() / max(scored[:, rest].mean(), 1e-9)
+        too_few = mixed[extra] <= 1 and pdtr(mixed[extra], expected) < np.exp(-_SURPRISE)
+        unlike_a_locus = too_few or (mixed[extra] == 0 and _in_blocks(column))
+        spotless = whole and mixed[extra] == 0
+        if not unlike_a_locus and (known or not spotless):
+            return extra
+        if not (unlike_a_locus and spotless):
             raise ambiguous(
                 f"column {extra + 2} could be a population or a locus", "--extra-columns"
             )
-        if diversity[extra] == 0 and column[0] and (known or column[0] in marks):
-            break
-        extra += 1
-    return extra
+    return max(known, cells.shape[1] - 1)
 
 
 def _in_blocks(column: np.ndarray) -> bool:
@@ -95,8 +101,8 @@ def _overlaps(cells: np.ndarray) -> np.ndarray:
     )
 
 
-def _come_in_groups(cells: np.ndarray, ploidy: int) -> bool:
-    """Whether each `ploidy` columns clearly share their alleles, as those of one locus do."""
+def _come_in_groups(cells: np.ndarray, ploidy: int, errors: float = 0) -> bool:
+    """Whether each `ploidy` columns share their alleles, by over `errors` standard errors."""
     overlap = _overlaps(cells)
     within = np.arange(len(overlap)) % ploidy < ploidy - 1
     if cells.shape[1] % ploidy or within.all() or not within.any():
@@ -105,14 +111,17 @@ def _come_in_groups(cells: np.ndarray, ploidy: int) -> bool:
     chance = np.sqrt(inside.var() / len(inside) + between.var() / len(between))
     return bool(
         overlap[0] > 0.6 * np.median(inside)
-        and inside.mean() - between.mean() > max(0.15, 3 * chance)
+        and inside.mean() - between.mean() > max(0.15, errors * chance)
     )
 
 
-def _require_groups(cells: np.ndarray, ploidy: int) -> None:
+def _require_groups(cells: np.ndarray, ploidy: int, titled: bool) -> None:
     # The columns of a tetraploid pair up too.
     wider = [count for count in _PLOIDIES if count > ploidy and count % ploidy == 0]
-    if not _come_in_groups(cells, ploidy) or any(_only_in_groups(cells, n) for n in wider):
+    # Columns that each have a name of their own may each be a haploid locus.
+    if not _come_in_groups(cells, ploidy, _BEYOND_CHANCE * titled) or any(
+        _only_in_groups(cells, n) for n in wider
+    ):
         raise ambiguous(
             "nothing shows where the loci begin, or how many columns each has", _BOTH_FLAGS
         )
@@ -120,20 +129,20 @@ def _require_groups(cells: np.ndarray, ploidy: int) -> None:
 
 def _only_in_groups(cells: np.ndarray, ploidy: int) -> bool:
     """Whether columns come in groups of `ploidy`, with no break inside them."""
-    if not _come_in_groups(cells, ploidy):
+    if not _come_in_groups(cells, ploidy, _BEYOND_CHANCE):
         return False
     overlap = _overlaps(cells)
     *inside, between = (overlap[place::ploidy].mean() for place in range(ploidy))
     return bool(min(inside) > (max(inside) + between) / 2 + 0.1)
 
 
-def _extra_by_pairing(cells: np.ndarray, known: int, ploidy: int) -> int:
+def _extra_by_pairing(cells: np.ndarray, known: int, ploidy: int, titled: bool) -> int:
     """With a row per individual and no locus names, a locus's columns share their alleles."""
     extra = known
     while extra < cells.shape[1] - 1 and _in_blocks(cells[:, extra]):
         extra += 1
     extra += (cells.shape[1] - extra) % ploidy == 1 and len(set(cells[:, extra])) == 1
-    _require_groups(cells[:, extra:], ploidy)
+    _require_groups(cells[:, extra:], ploidy, titled)
     return extra
 
 
@@ -257,11 +266,11 @@ def locate_loci(
             each = (width - extra) // count
             _refuse_other_ploidy(cells[:, extra:], each, names)
         else:
-            _require_groups(cells[:, extra:], 2)
+            _require_groups(cells[:, extra:], 2, bool(titles))
     if extra is None and copies.max() > 1:
         extra = _extra_by_heterozygosity(cells, copies, known, layout.missing_codes)
     elif extra is None:
-        extra = _extra_by_pairing(cells, known, each or 2)
+        extra = _extra_by_pairing(cells, known, each or 2, bool(titles))
     if extra >= width or (width - extra) % (each or 2):
         raise ValueError(
             f"{width - extra} columns after the label and {extra} more cannot hold loci of "

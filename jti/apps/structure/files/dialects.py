@@ -9,11 +9,10 @@ import numpy as np
 
 from jti.apps.structure.files.fields import Row, is_gap, is_text
 from jti.apps.structure.files.layout import Layout
-from jti.apps.structure.files.tables import Table, is_map, rectangle, without_summaries
+from jti.apps.structure.files.tables import TITLE_ROWS, Table, is_map, rectangle, without_summaries
 from jti.apps.structure.genotypes import Genotypes
 
 _RAW_COLUMNS = ["FID", "IID", "PAT", "MAT", "SEX", "PHENOTYPE"]
-_TITLE_ROWS = 5  # that may have been typed above a format's own first row
 
 
 def _settled(layout: Layout, program: str, missing: list[str], **facts: Any) -> Layout:
@@ -31,9 +30,7 @@ def _settled(layout: Layout, program: str, missing: list[str], **facts: Any) -> 
 def read_plink_raw(rows: list[Row], layout: Layout) -> Genotypes | None:
     """The counts of one allele from `--recode A` or `AD`, or None for any other file."""
     lead = len(_RAW_COLUMNS)
-    starts = [
-        [name.lstrip("#").upper() for name in row.fields[:lead]] for row in rows[:_TITLE_ROWS]
-    ]
+    starts = [[name.lstrip("#").upper() for name in row.fields[:lead]] for row in rows[:TITLE_ROWS]]
     if _RAW_COLUMNS not in starts:
         return None
     header, *body = rows[starts.index(_RAW_COLUMNS) :]
@@ -57,40 +54,46 @@ def read_plink_raw(rows: list[Row], layout: Layout) -> Genotypes | None:
     return Genotypes.from_dosages(dosages, notes=notes, **names)
 
 
-def _is_genalex(rows: list[Row]) -> bool:
-    """It counts loci, samples and populations, and then has a title and a header."""
-    counts = rows[0].fields[:3]
-    return (
-        len(rows) > 2
-        and len(counts) == 3
-        and all(field.isdecimal() and int(field) > 0 for field in counts)
-        and any(sum(map(is_text, row.fields[:3])) == 3 for row in rows[1:3])
-    )
+def _genalex_rows(rows: list[Row]) -> tuple[Row, Row, list[Row]] | None:
+    """The counts of loci, samples and populations; the header below a title; and the samples."""
+    for start, counts in enumerate(rows[:TITLE_ROWS]):
+        if sum(field.isdecimal() and int(field) > 0 for field in counts.fields[:3]) == 3:
+            below = rows[start + 1 :]
+            for place, row in reversed(list(enumerate(below[:TITLE_ROWS]))):
+                if sum(map(is_text, row.fields[:3])) == 3:
+                    return counts, row, below[place + 1 :]
+    return None
+
+
+def _genalex_ploidy(loci: int, titles: list[str], cells: np.ndarray) -> int:
+    """From the spacing of the locus names, or else from the number of columns."""
+    named = [place for place, title in enumerate(titles) if title]
+    # Coordinates and other data follow the loci, after an empty column.
+    empty = np.flatnonzero((cells == "").all(0))
+    span = min([cells.shape[1], *empty[empty >= loci]])
+    spaced = len(named) >= loci > 1 and named[1] > 1
+    ploidy = named[1] if spaced else span // loci
+    if spaced:
+        more_loci = span >= (loci + 1) * ploidy and (loci * ploidy + 1) not in named
+        fits = named[:loci] == list(range(0, loci * ploidy, ploidy)) and not more_loci
+    else:
+        fits = span == loci * ploidy
+    if not (fits and 0 < loci * ploidy <= cells.shape[1]):
+        raise ValueError(f"The GenAlEx header counts {loci} loci, but they have {span} columns.")
+    return int(ploidy)
 
 
 def genalex_table(rows: list[Row], layout: Layout) -> tuple[Table, Layout] | None:
     """The labels, populations and loci of a GenAlEx sheet, or None for any other file."""
-    starts = [at for at in range(min(_TITLE_ROWS, len(rows))) if _is_genalex(rows[at : at + 3])]
-    if not starts:
+    if not (parts := _genalex_rows(rows)):
         return None
-    counts, *rows = rows[starts[0] :]
+    counts, header, body = parts
     loci, samples = map(int, counts.fields[:2])
-    header, *body = rows[1:] if sum(map(is_text, rows[1].fields[:3])) == 3 else rows
     body, notes = without_summaries(body) if body else ([], [])
     if len(body) != samples:
         raise ValueError(f"The GenAlEx header counts {samples} samples, but there are {len(body)}.")
     cells = rectangle(body)
-    named = [place for place, name in enumerate(header.fields[2:]) if name]
-    # Coordinates and other data follow the loci, after an empty column.
-    empty = [*np.flatnonzero((cells[:, 2:] == "").all(0)), cells.shape[1] - 2]
-    span = next(place for place in empty if place >= loci or place == empty[-1])
-    ploidy = named[1] if len(named) >= loci > 1 and named[1] > 1 else span // loci
-    if named[:loci] != list(range(0, loci * ploidy, max(ploidy, 1))) and span != loci * ploidy:
-        ploidy = 0
-    if not 0 < loci * ploidy <= cells.shape[1] - 2 or span >= (loci + 1) * ploidy > loci + 1:
-        raise ValueError(
-            f"The GenAlEx header counts {loci} loci, which do not fill {span} columns."
-        )
+    ploidy = _genalex_ploidy(loci, header.fields[2:], cells[:, 2:])
     cells = cells[:, : 2 + loci * ploidy]
     binary = ploidy == 1 and np.isin(cells[:, 2:], ["0", "1", "-1", ""]).all()
     missing = ["-1"] if binary else ["0", "-1"]
@@ -100,7 +103,7 @@ def genalex_table(rows: list[Row], layout: Layout) -> tuple[Table, Layout] | Non
 
 def structure_layout(rows: list[Row], table: Table, layout: Layout) -> Layout:
     """`layout`, with what is known of the STRUCTURE files that Stacks and PLINK write."""
-    if any(" ".join(row.fields).startswith("# Stacks v") for row in rows[:_TITLE_ROWS]):
+    if any(" ".join(row.fields).startswith("# Stacks v") for row in rows[:TITLE_ROWS]):
         return _settled(layout, "Stacks", ["0"])
     above = [row for row in rows if row.line < table.lines[0]]
     if len(above) < 2 or not is_map(above[-1], above[-2]):

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from jti.support.extras import require
 
-INTEGER = re.compile(r"[+-]?\d{1,9}(\.0*)?")
+INTEGER = re.compile(r"[+-]?\d{1,9}(\.0*)?", re.ASCII)
 NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?(e[+-]?\d+)?", re.IGNORECASE)
 _GAPS = ("na", "nan", "n/a", "#n/a", "?", ".", "")
 _WORD = re.compile(r'"[^"]*"(?!\S)|\S+')
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what editors and spreadsheets save
+_ENCODINGS = ["utf-8", "windows-1252"]  # in turn, unless a byte-order mark says otherwise
 _SAMPLED_LINES = 20
 
 
@@ -36,11 +36,11 @@ def is_text(field: str, codes: Sequence[str] = ()) -> bool:
 
 
 def read_lines(path: Path) -> list[str]:
-    decoder = require("charset_normalizer", "structure")
-    text = decoder.from_path(path, cp_isolation=_ENCODINGS, threshold=100).best()
-    if text is None or "\0" in str(text):
+    decoder = require("bs4", "structure").UnicodeDammit
+    text = decoder(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup
+    if "\0" in text:
         raise ValueError(f"{path} is not text. Unpack it, or save the sheet as CSV in UTF-8.")
-    return str(text).splitlines()
+    return text.splitlines()
 
 
 def _split(line: str, separator: str | None) -> list[str]:

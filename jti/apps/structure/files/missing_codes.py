@@ -76,9 +76,9 @@ class _Values:
             return False
         if CUSTOMARY.fullmatch(f"{self.codes[index]:.0f}"):
             return self.is_remote(index) or self._fails_as_allele(index, has_gaps)
-        return self.is_remote(index) or self._behaves_as_code(index)
+        return self.is_remote(index) or self._behaves_as_code(index, has_gaps)
 
-    def _behaves_as_code(self, index: int) -> bool:
+    def _behaves_as_code(self, index: int, has_gaps: bool) -> bool:
         """An unusual value is an allele, unless the file shows otherwise."""
         holds, sizes = self.counts[:, index] > 0, (self.counts > 0).sum(1)
         far = self.distances(index)[1][holds]
@@ -87,7 +87,7 @@ class _Values:
         seen, unmixed = self.heterozygotes(index)
         if far.mean() > 0.5:
             return bool(far.sum() >= SEVERAL_LOCI or (seen == 0 and (sizes[holds] > 2).any()))
-        return bool(unmixed and seen == 0 and holds.sum() >= SEVERAL_LOCI)
+        return bool(unmixed and seen == 0 and holds.sum() >= SEVERAL_LOCI and not has_gaps)
 
     def _fails_as_allele(self, index: int, has_gaps: bool) -> bool:
         """A customary code is no allele, unless the file shows otherwise."""

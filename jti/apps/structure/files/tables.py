@@ -15,6 +15,7 @@ _LABEL_TITLE = re.compile(
     r"#? ?(sample|ind|indiv|individual|label|name|id)s?[ _.]?(id|name)?", re.I
 )
 _SUMMARY = re.compile(r"\b((sub)?totals?|sums?|mean|average|count)\b", re.I)
+TITLE_ROWS = 6  # that may have been typed above a header
 _ONE_LOCUS = 4  # columns: a label, a population and two alleles
 _LEAST_SUMMED = 4  # rows; the sum of fewer can equal an individual by chance
 
@@ -61,7 +62,13 @@ def is_map(row: Row, names: Row) -> bool:
 
 
 def _count_header_rows(rows: list[Row], width: int, layout: Layout) -> int:
-    for count, row in enumerate(rows):
+    # Whatever lies above a row that runs "Sample, L1, ..." is no individual.
+    titled = [
+        place
+        for place, row in enumerate(rows[:TITLE_ROWS])
+        if _LABEL_TITLE.fullmatch(row.fields[0]) and sum(map(is_text, row.fields)) > 2
+    ]
+    for count, row in list(enumerate(rows))[min(titled, default=0) :]:
         follows_names = count and _names_loci(rows[count - 1], width, layout)
         # Below the names, a lone label is an individual with nothing scored.
         is_title = len(row.filled) == 1 < width and not (follows_names and len(row.fields) == width)
@@ -90,8 +97,8 @@ def _take_header(rows: list[Row], layout: Layout) -> tuple[list[str], list[Row]]
     above = [row for row in rows[:count] if not _is_comment(row, width) and row.filled]
     above = [row for row in above if len(row.filled) > 1 or width <= _ONE_LOCUS]  # no titles
     named = [row for row in above if _names_loci(row, width, layout)]
-    if not named and layout.header_rows:
-        named = above[:1]
+    titled = [row for row in named if _LABEL_TITLE.fullmatch(row.fields[0])]
+    named = titled or named or above[: bool(layout.header_rows)]
     return named[-1].fields if named else [], rows[count:]
 
 
