@@ -86,6 +86,12 @@ def test_a_flag_of_zero_is_no_locus_when_zero_means_missing(read):
     assert_holds(read(text, missing=0), alleles)
 
 
+def test_a_constant_flag_after_a_named_population_is_no_missing_code(read):
+    alleles = genes(SIZES)
+    genotypes = read(body(alleles, by_copy=True, lead=lambda i: [f"s{i}", "north", 1]))
+    assert_holds(Genotypes(genotypes.alleles[:, -8:]), alleles)
+
+
 SATS, BIALLELIC = genes(SIZES), genes(SNPS)
 SHEET = "Sample\tPop\t" + names("L{}\t") + body(SATS, "")
 GENALEX = "8\t30\t2\t15\t15\nCats\t\t\t1\t2\nSample\tPop\t" + names("L{}\t") + body(SATS, 0)

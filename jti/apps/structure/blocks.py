@@ -36,7 +36,7 @@ def _deviations(rng: np.random.Generator, landscape: Landscape, members: np.ndar
     loci = landscape.genotypes.numbered[1]
     alleles, copies = np.split(landscape.counts[members], [len(loci)], 1)
     frequencies = alleles.sum(0) / np.maximum(copies.sum(0), 1)[loci]
-    weights = rng.uniform(0.5, 1.5, copies.shape[1])[loci] / np.sqrt(frequencies + 1e-9)
+    weights = (0.5 + rng.random(len(copies.T)))[loci] / np.sqrt(frequencies + 1e-9)
     deviations = (alleles - copies[:, loci] * frequencies) * weights.astype(np.float32)
     return deviations / (np.linalg.norm(deviations, axis=1, keepdims=True) + 1e-9)
 

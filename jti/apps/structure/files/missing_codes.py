@@ -27,6 +27,7 @@ class _Values:
         places = alleles + len(codes) * np.arange(alleles.shape[1])[:, None]
         counts = np.bincount(places[alleles >= 0], minlength=alleles.shape[1] * len(codes))
         self.counts = counts.reshape(-1, len(codes))  # by locus and value
+        self.sizes = (self.counts > 0).sum(1)  # values by locus
 
     def distances(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """By locus, whether the value lies apart from the others there, and whether far apart."""
@@ -72,15 +73,15 @@ class _Values:
         return len(others) > 1 and bool(above or below)
 
     def is_suspect(self, index: int, has_gaps: bool) -> bool:
-        if len(self.codes) == 1:
-            return False
+        if not (self.sizes[self.counts[:, index] > 0] > 1).any():
+            return False  # alone at its loci, it adds nothing to the evidence either way
         if CUSTOMARY.fullmatch(f"{self.codes[index]:.0f}"):
             return self.is_remote(index) or self._fails_as_allele(index, has_gaps)
         return self.is_remote(index) or self._behaves_as_code(index, has_gaps)
 
     def _behaves_as_code(self, index: int, has_gaps: bool) -> bool:
         """An unusual value is an allele, unless the file shows otherwise."""
-        holds, sizes = self.counts[:, index] > 0, (self.counts > 0).sum(1)
+        holds, sizes = self.counts[:, index] > 0, self.sizes
         far = self.distances(index)[1][holds]
         if not (far.any() or index in (0, len(self.codes) - 1)):
             return False
@@ -91,7 +92,7 @@ class _Values:
 
     def _fails_as_allele(self, index: int, has_gaps: bool) -> bool:
         """A customary code is no allele, unless the file shows otherwise."""
-        holds, sizes = self.counts[:, index] > 0, (self.counts > 0).sum(1)
+        holds, sizes = self.counts[:, index] > 0, self.sizes
         code, (apart, far) = self.codes[index], self.distances(index)
         seen, unmixed = self.heterozygotes(index)
         company = holds & (sizes > 1)
@@ -99,10 +100,10 @@ class _Values:
             return True
         if 0 < index < len(self.codes) - 1:
             return False
-        if code > 9 and company.any() and 2 * apart[~holds].sum() > (~holds).sum():
+        if code > 9 and 2 * apart[~holds].sum() > (~holds).sum():
             return False  # a fragment length, found only at the loci where it could be one
         common = holds.mean() >= SNP_SHARE or (has_gaps and code == 0)
-        if (sizes[holds] <= 2).mean() >= MOST and common and company.any():
+        if (sizes[holds] <= 2).mean() >= MOST and common:
             return False  # one of the two alleles of SNPs
         mixes = seen >= 2 and not self.only_pads(index)
         if (sizes - holds).max() <= 2:  # a third value among SNPs
