@@ -35,6 +35,7 @@ from jti.apps.structure.gibbs import (
 from jti.apps.structure.partitions import Fit
 
 _NATS_PER_MEMBER = 15  # so that even a population of one leaves no weight on other labellings
+_START_POWER = 0.75  # wider than the shares; at 0.5 the estimate has twice the variance
 
 
 class _Data(NamedTuple):
@@ -186,7 +187,7 @@ def _start(fits: Sequence[Fit], slots: int) -> tuple[np.ndarray, np.ndarray, np.
     floor = (
         np.minimum(1 - shares.max(2).mean(1), 0.2) * 0.6 / shares.shape[2] + 0.2 / shares[0].size
     )
-    start = np.sqrt(shares) + floor[:, None, None]
+    start = shares**_START_POWER + floor[:, None, None]
     return (
         np.pad(log_softmax(heights / 2), padding[0], constant_values=-np.inf),
         np.pad(np.log(start / start.sum(2, keepdims=True)), padding),
