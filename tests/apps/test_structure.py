@@ -17,7 +17,8 @@ from jti.apps.structure import (
     read_genotypes,
     sweep,
 )
-from jti.apps.structure.partitions import Fit, best_partitions
+from jti.apps.structure.partitions import Fit
+from jti.apps.structure.rivals import find_rivals
 from jti.cli import main
 
 ADMIXTURE = Assumptions(admixture=True)
@@ -85,7 +86,7 @@ def test_equal_partitions_and_small_or_empty_populations_are_counted(sizes, k, a
 
 def test_the_search_ends_in_one_partition_of_the_cattle_from_any_seed(public):
     genotypes = read_genotypes(public("genotypes/microbov.str"))
-    bounds = [best_partitions(np.random.default_rng(seed), genotypes, 6, 1.0)[0] for seed in (1, 2)]
+    bounds = [find_rivals(np.random.default_rng(seed), genotypes, 6, 1.0).floor for seed in (1, 2)]
     assert np.ptp(bounds) < 1
 
 
@@ -141,7 +142,7 @@ def test_the_command_writes_resumes_and_guards_its_folder(tmp_path, capsys):
         assert abs(float(row["log_evidence"]) - value) < 4 * float(row["std_error"]) + 1e-6
     assert np.loadtxt(out / "K3.Q").shape == (4, 3)
     assert (out / "K2.csv").read_text().splitlines()[1].startswith("'=1+1,x,")
-    assert (out / "K2.indfile").read_text().splitlines()[2].startswith("3 c (0) 2 : ")
+    assert (out / "K2.indfile").read_text().splitlines()[2].startswith("3 3 (0) 2 : ")
     assert (out / "ancestry.png").stat().st_size > 0
 
     assert main(command) == 0
