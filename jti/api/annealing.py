@@ -18,10 +18,10 @@ from jti.engine.options import Options
 from jti.engine.survey import PRIOR_DRAWS, compile_ahead, new_sampler, survey
 from jti.model.definition import Model
 from jti.modes.climb import climb_from
-from jti.results.progress import Progress
 from jti.runtime.blas import single_threaded_blas
 from jti.runtime.particles import Particles
 from jti.support.errors import ModelError
+from jti.support.progress import Progress
 from jti.support.tables import text_table
 from jti.support.trees import concatenate
 from jti.tempering import tuning

@@ -21,12 +21,12 @@ from jti.model.density import matching_leaves
 from jti.modes.surprise import lay_lanes, points_to_rank
 from jti.references.fitting import mixture_of
 from jti.references.gaussian import Gaussian
-from jti.results.progress import Progress
 from jti.results.result import Result
 from jti.runtime.blas import single_threaded_blas
 from jti.runtime.devices import Program
 from jti.runtime.particles import SENTINEL, Particles
 from jti.support.errors import ModelError, Problem
+from jti.support.progress import Progress
 from jti.tempering.ladder import effective_share
 from jti.tempering.walk import resample
 

@@ -13,9 +13,9 @@ from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.model.definition import Model
 from jti.results.comparison import Comparison
-from jti.results.progress import Progress
 from jti.results.result import Result
 from jti.support.errors import ConvergenceError
+from jti.support.progress import Progress
 from jti.support.validation import generator_from, require_positive
 
 FIRST_TOLERANCE = 0.5

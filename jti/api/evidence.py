@@ -14,10 +14,10 @@ from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.estimators.guarded import estimate
 from jti.model.definition import Model
-from jti.results.progress import Progress
 from jti.results.result import Result, effective_sizes, summarize_leg
 from jti.runtime.particles import SENTINEL
 from jti.support.errors import ConvergenceError
+from jti.support.progress import Progress
 from jti.tempering.ladder import checked_betas
 
 

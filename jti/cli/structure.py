@@ -13,8 +13,8 @@ import jax
 import jti
 from jti.apps import structure
 from jti.apps.structure.files.parameters import check_sizes, read_parameters
-from jti.apps.structure.status import status
 from jti.apps.structure.sweep import MAX_SWEEPS, TOLERANCE
+from jti.support.progress import status
 
 
 def add_to(commands: Any) -> None:

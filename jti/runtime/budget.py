@@ -40,11 +40,15 @@ class Budget:
 
     def wait(self, future: futures.Future[_Value]) -> _Value:
         """A call that is left behind, at the deadline or on Ctrl-C, finishes on its own thread."""
-        while not futures.wait([future], _POLL_SECONDS).done:
-            if time.monotonic() >= self.deadline:
-                raise BudgetSpent
-            self.on_progress()
-        return future.result()
+        while True:
+            try:
+                future.exception(_POLL_SECONDS)
+            except TimeoutError:
+                if time.monotonic() >= self.deadline:
+                    raise BudgetSpent from None
+                self.on_progress()
+            else:
+                return future.result()
 
     def slices(
         self, task: Hashable, total: int, *, weight: float = 1.0, most: float = math.inf

@@ -38,7 +38,7 @@ def compiler_options(*, quick: bool, plain: bool, has_fft: bool) -> dict[str, An
     # tenth of the sampling speed.
     if quick or plain:
         options["xla_backend_optimization_level"] = 0 if plain else 2 if _BEFORE_0_11 else 1
-        if _BEFORE_0_11:
+        if _BEFORE_0_11 and not plain:  # the old emitters miscompile unfused transposes
             options["xla_cpu_use_fusion_emitters"] = False
     return options
 

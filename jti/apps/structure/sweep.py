@@ -23,7 +23,7 @@ from jti.apps.structure.genotypes import Genotypes
 from jti.apps.structure.models import population_model
 from jti.apps.structure.partitions import aligned
 from jti.apps.structure.rivals import Rivals, find_rivals
-from jti.apps.structure.status import status
+from jti.support.progress import status
 from jti.support.validation import generator_from, require_positive
 
 TOLERANCE = 0.1

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 _INTERVAL = 0.1
@@ -51,3 +51,11 @@ class Progress(ExitStack):
             return lambda line: console.print(Text(line))
         status = self.enter_context(console.status(""))
         return lambda line: status.update(Text(line))
+
+
+@contextmanager
+def status(text: str, shown: bool | None) -> Iterator[None]:
+    """Shows one fixed line while the block runs."""
+    with Progress(shown) as display:
+        display.show(lambda: text)
+        yield
