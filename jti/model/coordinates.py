@@ -61,7 +61,10 @@ def chart_of(distribution: Distribution) -> Chart:
         return _transformed(distribution)
     if kind in (dist.MixtureGeneral, dist.MixtureSameFamily):
         return _mixture(distribution)
-    return _on_support(distribution, distribution.support, distribution.log_prob)
+    log_prob = distribution.log_prob
+    if kind is dist.TwoSidedTruncatedDistribution:
+        log_prob = functools.partial(scoring.log_prob, distribution)
+    return _on_support(distribution, distribution.support, log_prob)
 
 
 def _where_valid(distribution: Distribution, chart: Chart) -> Chart:

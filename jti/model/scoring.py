@@ -37,11 +37,25 @@ def log_prob(distribution: Distribution, value: Array) -> Array:
         weights = distribution.mixing_distribution
         found = mix(weights, jnp.stack(jnp.broadcast_arrays(*terms), -1))
         return jnp.where(is_invalid(weights), -jnp.inf, found)
-    found = distribution.log_prob(value)
+    if kind is dist.TwoSidedTruncatedDistribution and type(distribution.base_dist) is dist.Normal:
+        found = _truncated_normal(distribution, value)
+    else:
+        found = distribution.log_prob(value)
     if distribution._validate_args is None and Distribution._validate_args:
         # NumPyro's check of the support is lost when a distribution passes through a scan.
         found = jnp.where(_contains(distribution, jnp.asarray(value)), found, -jnp.inf)
     return jnp.where(_fitted(is_invalid(distribution), jnp.shape(found)), -jnp.inf, found)
+
+
+def _truncated_normal(distribution: Distribution, value: Array) -> Array:
+    """NumPyro's constant cancels to zero far above the mean, so that case is mirrored."""
+    base, low, high = distribution.base_dist, distribution.low, distribution.high
+    sign = jnp.where(low > base.loc, -1, 1)
+    bounds = jnp.where(sign < 0, -high, low), jnp.where(sign < 0, -low, high)
+    mirrored = dist.TwoSidedTruncatedDistribution(
+        dist.Normal(sign * base.loc, base.scale, validate_args=False), *bounds
+    )
+    return mirrored.log_prob(sign * value)
 
 
 class Checked(Distribution):

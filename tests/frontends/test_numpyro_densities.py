@@ -93,6 +93,15 @@ def test_an_invalid_parameter_gives_zero_likelihood(likelihood, value, valid, in
     assert np.isfinite(first) and second == -np.inf
 
 
+def test_a_truncated_normal_on_either_side_of_its_mean():
+    def model():
+        sample("y", dist.TruncatedNormal(sample("x", dist.Normal()), low=0.0, high=1.0), obs=0.2)
+
+    means = np.array([-12.0, 0.5, 12.0])
+    expected = stats.truncnorm.logpdf(0.2, -means, 1 - means, means)
+    np.testing.assert_allclose(traced(model).log_likelihood(means[:, None]), expected)
+
+
 def test_a_nan_parameter_is_not_hidden():
     found = traced(lambda: sample("y", dist.Normal(0, sample("x", dist.Normal()) ** 0.5), obs=0.0))
     assert np.isnan(found.log_likelihood(-np.ones((1, 1))))
