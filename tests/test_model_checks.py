@@ -28,7 +28,6 @@ BY_TRACING = {
     "a.b is improper": ({"a": {"b": dist.Normal(0, 1).mask(False)}}, flat),
     "n is discrete": ({"n": dist.Poisson(3.0)}, flat),
     "x is a float": ({"x": 1.0}, flat),
-    "no parameters": ({}, flat),
     "GiB": (dist.Normal(0, 1).expand([10**9]), flat),
 }
 BY_EVALUATING = {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 
 from jti.api.evidence import finish
 from jti.checks.densities import plain_evaluation_problems
+from jti.checks.saturation import check_saturation
 from jti.engine import laplace_stack
 from jti.engine.options import Options
 from jti.engine.run import Run
@@ -178,6 +180,20 @@ class _Stack:
     def _is_sound(self, member: int, draws: Particles) -> bool:
         """Whether a model passes the checks that a full run makes at posterior draws."""
         data = self.sampler.data._replace(leaves=self.leaves[member])
+
+        def on(program: Program, room: int, states: np.ndarray) -> Any:
+            stacks = np.resize(states, (-(-len(states) // room), room, states.shape[1]))
+            found = self._map(program, np.full(len(stacks), member), stacks)
+            return jax.tree.map(lambda leaf: np.concatenate(leaf)[: len(states)], found)
+
+        try:
+            check_saturation(
+                draws.state,
+                lambda states: tuple(on(laplace_stack.evaluate_stack, DRAWS, states).T),
+                partial(on, laplace_stack.report_stack, DRAWS // 2),
+            )
+        except ModelError:
+            return False
         return not plain_evaluation_problems(self.sampler, data, draws)
 
     def _log_reference(self, white: np.ndarray) -> np.ndarray:

@@ -21,12 +21,13 @@ from jti.tempering.ladder import effective_share
 from jti.tempering.leg import Leg, restarted, start_leg
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.walk import DIRECT_SHARE, retrace
+from jti.tempering.walk import STEP_SHARE, retrace
 
 FIRST_DRAWS = 1024
 MAX_FITS = 12
 MAX_SPLIT_SIZE = 40  # in more dimensions, halving a component gains too little
 MAX_RIDGE_PIECES = 4
+PROMISING_RUNGS = 4
 GOOD_BARRIER, FAIR_BARRIER = 0.3, 1.5
 LOST_MODE_NATS = 6.0  # a lighter mode than this is left to the heavy tails
 
@@ -49,7 +50,7 @@ class ReferenceBuilder:
             path = Path(self.atlas.basis, _mixture_at(modes))
             exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
-            if np.isfinite(log_weights).any() and effective_share(log_weights) > DIRECT_SHARE:
+            if np.isfinite(log_weights).any() and _is_promising(log_weights):
                 at_modes = self._best_from(path, exact)
         if at_modes and not ridges and self._score(at_modes) <= (False, MAX_PLAIN_BARRIER):
             return self._finished(at_modes)
@@ -182,6 +183,11 @@ class ReferenceBuilder:
 
     def _finished(self, leg: Leg | None) -> Leg | None:
         return self._trial(leg.path, None, self.ladder) if leg and self.ladder is not None else leg
+
+
+def _is_promising(log_weights: np.ndarray) -> bool:
+    """Whether a few rungs would span the gap, so that refitting is cheaper than a new frame."""
+    return bool(effective_share(log_weights / PROMISING_RUNGS) > STEP_SHARE)
 
 
 def _mixture_at(modes: list[Mode]) -> Mixture:

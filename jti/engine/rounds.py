@@ -24,7 +24,7 @@ from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 from jti.tempering.leg import Leg, restarted, retune, start_leg
 from jti.tempering.path import Path
-from jti.tempering.sampler import Sampler
+from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 FIRST_SWEEPS = 16
 MAX_REPAIRS = 3
@@ -87,7 +87,9 @@ class Rounds:
 
     def start_mass_leg(self) -> None:
         assert self.attempt.prior_draws is not None
-        leg = self._builder(MASS).for_prior(self.attempt.prior_draws.take(slice(PRIOR_DRAWS)))
+        draws = self.attempt.prior_draws.take(slice(PRIOR_DRAWS))
+        self._check_saturation(draws, Path(likelihood=False))
+        leg = self._builder(MASS).for_prior(draws)
         if leg is None:
             self.abandon_reference("the prior's mass could not be measured")
         else:
@@ -162,9 +164,12 @@ class Rounds:
             return False
         return not 0 < len(atlas.significant()) <= FEW_MODES and not self.unreached_modes()
 
-    def _terms_of(self, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        raw = self.sampler.evaluate_raw(states)
-        return raw.log_prior, raw.log_likelihood
+    def _check_saturation(self, draws: Particles, path: Path) -> None:
+        def terms_of(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            found = self.sampler.evaluate_raw(states, path)
+            return found.log_prior, found.log_likelihood
+
+        check_saturation(draws.state, terms_of, self.sampler.report)
 
     def _check_posterior_draws(self, draws: Particles) -> None:
         sampler, tolerance = self.sampler, self.options.tolerance
@@ -172,7 +177,7 @@ class Rounds:
         if self.model.kernel:
             densities.check_kernel_terms(sampler, draws, tolerance)
         else:
-            check_saturation(draws.usable().state, self._terms_of, sampler.report)
+            self._check_saturation(draws.usable(), PRIOR_PATH)
             check_near_posterior(sampler, self.model, draws)
         if self.options.precision == "float32":
             densities.check_rounding(sampler, self.data, draws, tolerance)

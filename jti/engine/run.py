@@ -16,6 +16,7 @@ from jti.engine.rounds import Rounds
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt, State
 from jti.engine.survey import PRIOR_DRAWS, new_sampler
 from jti.engine.verdict import Verdict, prior_leg_runs_low
+from jti.model.assembly import labels_of
 from jti.model.definition import Model
 from jti.results.result import LegResult, Result, effective_sizes, summarize_leg, with_error
 from jti.runtime.blas import single_threaded_blas
@@ -78,6 +79,7 @@ class Run:
             modes_found=attempt.atlas.pieces if attempt.atlas else 0,
             evaluations=self.sampler.budget.evaluations,
             seconds=state.seconds,
+            labels=labels_of(self.model),
         )
 
     def _verdict(self) -> Verdict:

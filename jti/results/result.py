@@ -88,6 +88,7 @@ class Result:
         history: A row for each round: evaluations so far, estimate, standard error.
         search_starts: The climbs that the mode search made.
         modes_found: The modes it found that hold any real mass.
+        labels: A PyMC model's "dims" and "coords", for `to_arviz`.
     """
 
     log_evidence: float
@@ -104,6 +105,7 @@ class Result:
     modes_found: int = 0
     evaluations: int = 0
     seconds: float = 0.0
+    labels: dict[str, Any] = field(default_factory=dict)
 
     @property
     def std_error(self) -> float:
@@ -121,7 +123,7 @@ class Result:
         """The posterior as ArviZ's `InferenceData` or, from ArviZ 1.0, a `DataTree`."""
         if self.draws is None:
             raise ValueError("This result holds no draws.")
-        return to_arviz(self.draws, self.chains)
+        return to_arviz(self.draws, self.chains, self.labels)
 
     def _table(self) -> list[list[str]]:
         verdict = "reliable" if self.reliable else "NOT RELIABLE"

@@ -103,7 +103,7 @@ def test_a_heavy_tail_of_weights():
 
 def test_exact_draws_that_outweigh_the_estimate():
     run = finished(PLAIN)
-    run.state.leader.leading.base[:200] += 3
+    run.state.leader.leading.base[:20] += 6
     assert "uneven weights" in problems(run)
 
 
