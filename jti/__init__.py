@@ -12,7 +12,8 @@ from jti.frontends.unit_cube import from_unit_cube
 from jti.model.definition import Model, Prior
 from jti.model.kernel import Kernel, StepInfo, Terms, Tuning, weigh
 from jti.results.comparison import Comparison
-from jti.results.result import LegResult, Result, load
+from jti.results.loading import load
+from jti.results.result import LegResult, Result
 from jti.support.errors import ConvergenceError, KernelError, ModelError, Problem
 
 __all__ = [

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Hashable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
 
 from jti.api.evidence import finish
 from jti.checks.same_data import require_same_data
+from jti.engine.checkpoint import Checkpoint
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.model.definition import Model
+from jti.model.improper import require_same_forms
 from jti.results.comparison import Comparison
 from jti.results.result import Result
 from jti.support.errors import ConvergenceError
@@ -30,6 +34,8 @@ def compare(
     *,
     prior_odds: Mapping[Any, float] | None = None,
     check_data: bool = True,
+    draws: Mapping[Any, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
@@ -43,10 +49,13 @@ def compare(
         models: The models, by name.
         prior_odds: Relative prior probabilities, by name. Equal by default.
         check_data: Whether to refuse NumPyro and PyMC models whose observed data differ.
+        draws: As for `evidence`, by name, for any of the models.
+        checkpoint: A folder for a checkpoint of each model. The same call resumes from it.
         progress: As for `evidence`.
-        **options: The settings of `evidence` from `tolerance` to `precision`, for each model.
+        **options: The settings of `evidence` from `tolerance` to `improper`, for each model.
     """
-    tolerance = Options(**options).tolerance
+    settings, draws = Options(**options), draws or {}
+    tolerance = settings.tolerance
     generator_from(key)
     if (
         not isinstance(models, Mapping)
@@ -61,25 +70,46 @@ def compare(
         require_positive(f"prior_odds[{name!r}]", value if value != math.inf else None)
     if check_data:
         require_same_data(models)
+    require_same_forms(models, settings.improper)
+    if not isinstance(draws, Mapping) or not draws.keys() <= models.keys():
+        raise ValueError(f"draws must be a dict whose keys are among the models {list(models)}.")
+    if checkpoint is not None:
+        Path(checkpoint).mkdir(exist_ok=True)
     runs: dict[Hashable, Run] = {}
+    stores: dict[Hashable, Checkpoint] = {}
     results: dict[Hashable, Result] = {}
     failures: dict[Any, Exception] = {}
 
     with Progress(progress) as display:
 
+        def begin(index: int, name: Hashable) -> None:
+            """A wrong argument stops everything now. A fault in a model is that model's failure."""
+            display.show(lambda: f"{name}: compiling")
+            try:
+                run = Run(jax.random.fold_in(key, index), models[name], Options(**options))
+            except Exception as error:
+                failures[name] = error
+                return
+            try:
+                run.start_from(draws.get(name))
+            except ValueError as error:
+                raise ValueError(f"For the model {name!r}: {error}") from error
+            if checkpoint is not None:
+                stores[name] = Checkpoint(Path(checkpoint) / f"model{index + 1}.npz", run)
+            runs[name] = run
+
         def run_to(name: Hashable, tolerance: float) -> None:
             try:
-                if name not in runs:
-                    own_key = jax.random.fold_in(key, list(models).index(name))
-                    runs[name] = Run(own_key, models[name], Options(**options))
                 runs[name].options.tolerance = tolerance
-                results[name] = finish(runs[name], display, label=str(name))
+                results[name] = finish(runs[name], display, stores.get(name), label=str(name))
                 if not results[name].reliable:
                     failures[name] = ConvergenceError(results[name])
             except Exception as error:  # a fault in one model must not lose the others' work
                 failures[name] = error
 
-        for name in models:
+        for index, name in enumerate(models):
+            begin(index, name)
+        for name in runs:
             run_to(name, max(tolerance, FIRST_TOLERANCE))
         sound = {name: result for name, result in results.items() if name not in failures}
         scores = {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ def evidence(
     max_evaluations: float = Options.max_evaluations,
     max_seconds: float = math.inf,
     precision: str = Options.precision,
+    improper: Sequence[str] = (),
+    draws: Any = None,
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool | None = None,
     throw: bool = True,
@@ -53,6 +56,9 @@ def evidence(
         max_evaluations: The budget, in evaluations of the model and its gradient.
         max_seconds: A time limit. A run that reaches it is not reproducible.
         precision: "float64" or "float32", which is refused where its rounding would matter.
+        improper: The parameters with flat or Jeffreys priors, which are otherwise refused.
+        draws: Posterior draws that you have: arrays by name, a NumPyro `MCMC` or an ArviZ object.
+            They only start the search and the chains, so wrong ones cannot bias the result.
         checkpoint: A file to write after each round, and to resume from if it exists.
         progress: Whether to show the current estimate. By default, only if someone can see it.
         throw: Whether an unreliable result is raised inside a `ConvergenceError`, or returned.
@@ -62,22 +68,20 @@ def evidence(
         ConvergenceError: The budget ended with a check failing.
     """
     options = Options(
-        tolerance, kernel, ladder, path, search, max_evaluations, max_seconds, precision
+        tolerance, kernel, ladder, path, search, max_evaluations, max_seconds, precision, improper
     )
     with Progress(progress) as display:
         display.show(lambda: "jti: compiling")
-        result = finish(Run(key, model, options), display, checkpoint)
+        run = Run(key, model, options)
+        run.start_from(draws)
+        result = finish(run, display, None if checkpoint is None else Checkpoint(checkpoint, run))
     return checked(result, throw)
 
 
 def finish(
-    run: Run,
-    display: Progress,
-    checkpoint: str | os.PathLike[str] | None = None,
-    label: str = "jti",
+    run: Run, display: Progress, store: Checkpoint | None = None, label: str = "jti"
 ) -> Result:
     """Advances a run until it needs no more work or has no more budget."""
-    store = None if checkpoint is None else Checkpoint(checkpoint, run)
     run.sampler.budget.on_progress = lambda: display.show(lambda: f"{label}: {run.describe()}")
     while run.advance():
         if store:

@@ -15,6 +15,7 @@ from jti.estimators.series import variance_of_mean
 from jti.model.definition import Model, Prior
 from jti.model.density import as_jax
 from jti.model.distributions import IndependentPrior
+from jti.model.improper import improper_forms
 from jti.model.scoring import log_prob_of_draw
 from jti.model.summed_prior import with_continuous_state
 from jti.results.result import Result
@@ -33,6 +34,8 @@ class Reweighted(NamedTuple):
 
 def _functions(model: Model) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
     """A prior's sampler and log density, in the coordinates of `Result.draws`."""
+    if improper_forms(model):
+        raise ModelError("Reweighting needs proper priors. Run jti.evidence with the other one.")
     prior, args = with_continuous_state(model).prior, as_jax(model.args)
     if not isinstance(prior, Prior):
         independent = IndependentPrior(prior, transformed=not model.kernel)

@@ -34,7 +34,7 @@ CONVINCING_SWEEPS = 1024
 UNREACHED_SHARE = math.exp(-4)  # the most that a mode may hold if no chain comes near its height
 
 # Trouble, which brings an independent replicate.
-MAX_PLAIN_BARRIER = 1.0  # a reference that fails more swaps than it makes is a poor fit
+MAX_PLAIN_BARRIER = 1.5  # a reference that makes under two swaps in five is a poor fit
 MAX_PLAIN_RUNGS = 8  # a prior leg that leads over more has room for a transition
 MAX_REPLICATES = 6  # if so many have disagreed, one that agrees is luck
 RECAPTURES = 3  # chains of a fresh search that must end in the heaviest mode
@@ -43,3 +43,6 @@ RECAPTURES = 3  # chains of a fresh search that must end in the heaviest mode
 PRIOR_DRIFT = 6.0  # in standard errors, over two moments of every coordinate
 FAR_FROM_POSTERIOR = 15.0  # in nats of likelihood; a failure beyond it cuts off under a millionth
 MAX_DENSITY_ERROR = 0.01  # in nats; an adaptive solver differs by less from one program to another
+# Under an improper prior. A proper posterior's middle four fifths spans far fewer than 9 decades.
+MAX_LOG_RANGE = 20.0
+MAX_MAGNITUDE = 1e60  # beyond any unit of measure, yet short of overflow

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Options:
     max_evaluations: float = 50_000_000
     max_seconds: float = math.inf
     precision: str = "float64"
+    improper: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("tolerance", "search", "max_evaluations", "max_seconds"):
@@ -40,6 +42,9 @@ class Options:
         _require_choice("kernel", self.kernel, (None, "hmc", "nuts", "random_walk"))
         _require_choice("path", self.path, ("both", "prior", "reference"))
         _require_choice("precision", self.precision, ("float64", "float32"))
+        names = self.improper
+        if not isinstance(names, list | tuple | set) or not all(isinstance(x, str) for x in names):
+            raise ValueError(f"improper must be a list of parameters' names, not {names!r}.")
         if self.search > 1000:
             raise ValueError(f"search must be at most 1000, not {self.search}.")
         if self.ladder is not None:

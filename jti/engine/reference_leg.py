@@ -39,6 +39,7 @@ class ReferenceBuilder:
     sampler: Sampler
     atlas: Atlas
     witnesses: Particles | None
+    given_states: np.ndarray | None
     tolerance: float
     ladder: int | np.ndarray | None
 
@@ -71,7 +72,7 @@ class ReferenceBuilder:
         return self._finished(self._best_from(self._improved(leg, missed)))
 
     def _starts(self, prior_draws: Particles, prior_leg: Leg | None) -> np.ndarray:
-        """For a frame's chains: at modes, at witnesses, and wherever chains from the prior end."""
+        """For a frame's chains: at modes and draws, and wherever chains from the prior end."""
         sampler, count = self.sampler, self.sampler.population
         usable = prior_draws.usable()
         fresh = usable.take(sampler.rng.integers(usable.length, size=count))
@@ -79,6 +80,8 @@ class ReferenceBuilder:
         starts = [mode.shape.mean[None] for mode in peaks] * max(
             count // 8 // max(len(peaks), 1), 1
         )
+        if self.given_states is not None:
+            starts.append(self.given_states[: count // 4])
         if prior_leg and self.witnesses:
             starts.append(sampler.rng.choice(self.witnesses.state, count // 4))
             fresh = retrace(sampler, prior_leg.path, prior_leg.rungs(), fresh)

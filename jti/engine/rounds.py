@@ -12,14 +12,17 @@ from jti.checks.agreement import unreached
 from jti.checks.model import check_near_posterior
 from jti.checks.parameters import Parameters
 from jti.checks.prior import check_sample_matches_log_prob
+from jti.checks.propriety import check_draws_are_bounded, check_tails_fall
 from jti.checks.saturation import check_saturation
+from jti.engine.given_draws import states_at
 from jti.engine.options import Options
 from jti.engine.reference_leg import ReferenceBuilder
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
 from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
 from jti.model.definition import Model
 from jti.model.density import Data
-from jti.modes.search import widen_search
+from jti.modes.search import explore, widen_search
+from jti.references.fitting import mixture_of
 from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 from jti.tempering.leg import Leg, restarted, retune, start_leg
@@ -42,6 +45,7 @@ class Rounds:
     data: Data
     options: Options
     sampler: Sampler
+    given_draws: dict[str, np.ndarray]
     attempt: Attempt
 
     @property
@@ -57,6 +61,14 @@ class Rounds:
             check_sample_matches_log_prob(
                 sampler, found.draws.take(slice(count)), found.atlas.basis
             )
+        if self.options.improper and found.atlas and found.atlas.modes:
+            around = mixture_of([found.atlas.heaviest.shape], np.ones(1))
+            nearby = sampler.draw_base(Path(found.atlas.basis, around), sampler.population)
+            check_tails_fall(sampler, nearby, self.options.improper)
+        if found.atlas and self.given_draws:
+            start = np.median(found.draws.usable().state, 0)
+            attempt.given_states = states_at(sampler, self.given_draws, start)
+            explore(sampler, found.atlas, attempt.given_states)
         attempt.prior_draws, attempt.atlas, attempt.failed_draws = found
 
     def start_prior_leg(self) -> None:
@@ -130,6 +142,11 @@ class Rounds:
     def abandon_reference(self, reason: str) -> None:
         self.attempt.abandoned = reason
 
+    def require_proper_posterior(self) -> None:
+        draws = self.attempt.leading.posterior_draws()
+        for check in (check_draws_are_bounded, check_tails_fall):
+            check(self.sampler, draws, self.options.improper)
+
     def reduce_error(self, tolerance: float) -> None:
         """Adds exact draws and sweeps in the proportion that reaches `tolerance` soonest."""
         legs = [self.attempt.legs[name] for name in self.attempt.counted]
@@ -174,6 +191,8 @@ class Rounds:
     def _check_posterior_draws(self, draws: Particles) -> None:
         sampler, tolerance = self.sampler, self.options.tolerance
         draws = draws.take(slice(sampler.population))
+        if self.options.improper:
+            check_draws_are_bounded(sampler, draws, self.options.improper)
         if self.model.kernel:
             densities.check_kernel_terms(sampler, draws, tolerance)
         else:
@@ -194,7 +213,12 @@ class Rounds:
         assert attempt.atlas is not None
         witnesses = attempt.all_witnesses() if name == REFERENCE else None
         return ReferenceBuilder(
-            self.sampler, attempt.atlas, witnesses, self.options.tolerance, self._fixed_ladder(name)
+            self.sampler,
+            attempt.atlas,
+            witnesses,
+            attempt.given_states,
+            self.options.tolerance,
+            self._fixed_ladder(name),
         )
 
     def _adopt(self, leg: Leg | None) -> None:

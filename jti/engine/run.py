@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jti.checks import thresholds
+from jti.engine.given_draws import checked_draws
 from jti.engine.options import Options
 from jti.engine.replication import judge, trouble
-from jti.engine.rounds import Rounds
+from jti.engine.rounds import FIRST_SWEEPS, Rounds
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt, State
 from jti.engine.survey import PRIOR_DRAWS, new_sampler
 from jti.engine.verdict import Verdict, prior_leg_runs_low
@@ -35,8 +35,14 @@ class Run:
         self.sampler, self.data = new_sampler(key, model, options)
         if model.kernel and options.path == "reference":
             raise ValueError("A model with its own kernel has no path='reference'.")
+        self.given_draws: dict[str, np.ndarray] = {}
         leader = Attempt(self.sampler.density.normalized)
         self.state = State(leader, seconds=time.monotonic() - began)
+
+    def start_from(self, draws: Any) -> None:
+        """Takes the user's own posterior draws, if there are any."""
+        if draws is not None:
+            self.given_draws = checked_draws(self.sampler, draws)
 
     def advance(self) -> bool:
         """Does one round of work. Returns False if none is needed, or the budget is spent."""
@@ -48,6 +54,8 @@ class Run:
                 if work is None or budget.exhausted:
                     return False
                 work()
+                if self.options.improper and self._has_settled():
+                    self._rounds(state.leader).require_proper_posterior()
         except BudgetSpent:
             return False
         finally:
@@ -82,11 +90,25 @@ class Run:
             labels=labels_of(self.model),
         )
 
+    def _has_settled(self) -> bool:
+        """Whether the leader has draws from more than the prior leg's first walk."""
+        legs = self.state.leader.legs
+        return REFERENCE in legs or (PRIOR in legs and legs[PRIOR].sweeps > FIRST_SWEEPS)
+
     def _verdict(self) -> Verdict:
-        return judge(self.state, partial(Rounds, self.model, self.data, self.options, self.sampler))
+        return judge(self.state, self._rounds)
+
+    def _rounds(self, attempt: Attempt) -> Rounds:
+        return Rounds(self.model, self.data, self.options, self.sampler, self.given_draws, attempt)
 
     def _notes(self, names: list[str], *, reliable: bool) -> tuple[str, ...]:
         state, attempt, options, notes = self.state, self.state.leader, self.options, []
+        if options.improper:
+            notes.append(
+                f"The prior of {' and '.join(map(repr, options.improper))} is improper, so this "
+                "evidence is defined only up to a constant. Bayes factors against models that "
+                "share it stand."
+            )
         if attempt.failed_draws:
             count = max(PRIOR_DRAWS, self.sampler.population)
             notes.append(

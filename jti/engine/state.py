@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from jti.modes.atlas import Atlas
 from jti.runtime.particles import Particles
 from jti.support.errors import Problem
@@ -35,6 +37,7 @@ class Attempt:
     atlas: Atlas | None = None
     legs: dict[str, Leg] = field(default_factory=dict)
     witnesses: Particles | None = None  # posterior draws from the walk, and from other attempts
+    given_states: np.ndarray | None = None  # at some of the user's own draws
     repairs: int = 0
     abandoned: str = ""  # why the reference leg does not lead
     failed_draws: int = 0  # of the prior's, which count as zero likelihood

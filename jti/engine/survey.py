@@ -11,6 +11,7 @@ from jti.checks.model import check_failures, checked_prior_draws
 from jti.engine.options import Options
 from jti.model.definition import Model
 from jti.model.density import Data, trace_model
+from jti.model.improper import with_stand_ins
 from jti.modes.atlas import Atlas
 from jti.modes.climb import blank_climb
 from jti.modes.search import begin_search
@@ -36,7 +37,11 @@ def new_sampler(
     key: Any, model: Model, options: Options, *, annealing: bool = False, chains: int | None = None
 ) -> tuple[Sampler, Data]:
     rng = generator_from(key)
-    density, data = trace_model(model, options.dtype, annealing=annealing)
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jti.Model, not {type(model).__name__}.")
+    density, data = trace_model(
+        with_stand_ins(model, options.improper), options.dtype, annealing=annealing
+    )
     if model.kernel and options.kernel:
         raise ValueError("A model with its own kernel takes no kernel=.")
     default = jax.default_device.value

@@ -41,6 +41,7 @@ class AssembledModel(Model):
 
     observed: Callable[..., np.ndarray | None]
     labels: Callable[[], dict[str, Any]] = dict
+    improper: dict[str, str] = field(default_factory=dict)  # forms of priors that have stand-ins
 
 
 def labels_of(model: Model) -> dict[str, Any]:

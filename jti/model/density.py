@@ -143,8 +143,6 @@ class _Tracer:
 @one_model()
 def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tuple[Density, Data]:
     """Splits a model into code and arrays, refusing what tracing alone shows to be wrong."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jti.Model, not {type(model).__name__}.")
     model = with_continuous_state(model)
     own = model.prior if isinstance(model.prior, Prior) else None
     normalized = (own or IndependentPrior(model.prior, transformed=not model.kernel)).normalized

@@ -169,5 +169,6 @@ def _tamed_covariance(rows: np.ndarray) -> np.ndarray:
     limit = 3 * np.median(lengths) + 1
     rows = rows * limit / np.maximum(lengths, limit)
     count, size = rows.shape
-    floor = 1e-8 if count > 2 * size else 0.1
-    return np.atleast_2d(np.cov(rows.T)) + floor * np.eye(size)
+    covariance = np.atleast_2d(np.cov(rows.T))
+    floor = (1e-8 if count > 2 * size else 0.1) + 1e-12 * np.trace(covariance)
+    return covariance + floor * np.eye(size)

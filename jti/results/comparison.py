@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import html
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy.special import softmax
 
-from jti.results.result import Result, with_error
+from jti.results.result import RESULT_RECORDS, Result, with_error
+from jti.support import storage
 from jti.support.extras import require
 from jti.support.tables import html_table, text_table
 
@@ -84,6 +86,14 @@ class Comparison:
     def to_dataframe(self) -> Any:
         """`rows` as a pandas DataFrame, indexed by model."""
         return require("pandas", "pandas").DataFrame.from_dict(self.rows(), orient="index")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a file for `jti.load`. Other libraries' exceptions come back as RuntimeError."""
+        failures = {
+            name: (type(error).__name__, str(error)) for name, error in self.failures.items()
+        }
+        fields = {**vars(self), "failures": failures}
+        storage.write(path, {"comparison": fields}, RESULT_RECORDS)
 
     def _require(self, *names: Any) -> None:
         for name in names:

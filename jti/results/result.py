@@ -151,11 +151,6 @@ class Result:
 RESULT_RECORDS = {"Result": Result, "LegResult": LegResult, "Problem": Problem}
 
 
-def load(path: str | os.PathLike[str]) -> Result:
-    """The result in a file from `Result.save`, or a checkpoint's result so far."""
-    return storage.read(path, "result", RESULT_RECORDS)
-
-
 def with_error(value: float, error: float) -> str:
     """A value and its error, to two significant digits of the error."""
     digits = int(np.clip(1 - math.floor(math.log10(error)), 0, 6)) if 0 < error < math.inf else 4

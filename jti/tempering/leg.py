@@ -86,8 +86,9 @@ class Leg:
 
     def estimate(self, *, controlled: bool = False) -> Estimate:
         """With `controlled`, uses control variates while they last and the density has no wall."""
-        controlled = (
-            controlled and self.sweeps <= CONTROLLED_SWEEPS and np.isfinite(self.base).all().item()
+        controlled = controlled and self.sweeps <= CONTROLLED_SWEEPS
+        controlled = controlled and all(
+            np.isfinite(part).all() for part in (self.base, self.tally.controls)
         )
         if controlled not in self._estimates:
             self._estimates[controlled] = estimate(

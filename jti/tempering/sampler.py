@@ -111,9 +111,14 @@ class Sampler:
 
     def draw_base(self, path: Path, count: int, *, antithetic: bool = False) -> Particles:
         """Exact draws from the start of a path."""
-        if path.reference:
-            return self.evaluate(path.reference.draw(self.rng, count, antithetic=antithetic), path)
-        return self.evaluate(self.draw_prior_states(count), path)
+        if not path.reference:
+            return self.evaluate(self.draw_prior_states(count), path)
+        states = path.reference.draw(self.rng, count, antithetic=antithetic)
+        if "while" not in self.plan.operations:
+            return self.evaluate(states, path)
+        # A block waits for its slowest solve, so the far draws share as few blocks as they can.
+        order = np.argsort(path.reference.squared_distances(states).min(0))
+        return self.evaluate(states[order], path).take(np.argsort(order))
 
     def evaluate(self, states: Any, path: Path = PRIOR_PATH) -> Particles:
         return cleaned(self.evaluate_raw(states, path), np)

@@ -221,6 +221,6 @@ def one_site(distribution):
         (one_site(dist.DiscreteUniform(0, np.array([2, 3]))), "'x' cannot be summed out"),
     ],
 )
-def test_refusals_name_the_site(model, message):
+def test_refusals_name_the_site(model, message, key):
     with pytest.raises(jti.ModelError, match=message):
-        jti.from_numpyro(model)
+        jti.evidence(key, jti.from_numpyro(model))

@@ -97,8 +97,8 @@ def test_models_run_unchanged(build, key, assert_right):
         ),
     ],
 )
-def test_refusals_name_the_variable(build, message):
+def test_refusals_name_the_variable(build, message, key):
     with pm.Model() as model:
         build()
     with pytest.raises(jti.ModelError, match=message):
-        jti.from_pymc(model)
+        jti.evidence(key, jti.from_pymc(model))

@@ -178,9 +178,9 @@ def test_own_charts_are_pymcs_coordinates(name):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in REFUSED])
-def test_refused_by_name(name):
+def test_refused_by_name(name, key):
     with pytest.raises(jti.ModelError, match="'x'"):
-        jti.from_pymc(model_of(name, REFUSED[name], tilted=True))
+        jti.evidence(key, jti.from_pymc(model_of(name, REFUSED[name], tilted=True)))
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.slow) for name in SUMMED])

@@ -236,12 +236,12 @@ def test_own_charts_are_numpyros_coordinates(name):
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_refused_by_name(name):
+def test_refused_by_name(name, key):
     distribution = build(name + REFUSED[name])
     with pytest.raises(jti.ModelError, match=f"prior of x .*{name}"):
         Traced(as_prior(distribution))
-    with pytest.raises(jti.ModelError, match=f"prior of 'x' .*{name}"):
-        jti.from_numpyro(lambda: numpyro.sample("x", distribution))
+    with pytest.raises(jti.ModelError, match=f"prior of 'x' .*({name}|improper=)"):
+        jti.evidence(key, jti.from_numpyro(lambda: numpyro.sample("x", distribution)))
 
 
 def test_a_mixture_with_a_point_mass_is_refused():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -51,4 +52,5 @@ def _convert(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Model:
     jax.eval_shape(
         survey, {i: np.asarray(leaf) for i, leaf in enumerate(leaves) if is_traced(leaf)}
     )
-    return assemble(source, function, inputs, normalized=bool(source.normalized))
+    converted = assemble(source, function, inputs, normalized=bool(source.normalized))
+    return replace(converted, improper=source.improper)

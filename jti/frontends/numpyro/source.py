@@ -23,6 +23,7 @@ from jti.frontends.numpyro.replay import (
     notes,
     replay,
 )
+from jti.frontends.numpyro.stand_ins import RATIO_SUFFIX, StandIns
 from jti.model import scoring
 from jti.model.assembly import Values
 from jti.model.coordinates import chart_of
@@ -73,9 +74,10 @@ class NumPyroSource:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.normalized: bool | None = None
+        self.improper: dict[str, str] = {}
 
     def _model(self, args: tuple[Any, ...] = (), kwargs: Any = None) -> Callable[[], Any]:
-        return lambda: self.function(*args, **(kwargs or {}))
+        return StandIns(lambda: self.function(*args, **(kwargs or {})), self.improper)
 
     def survey(self, *inputs: Any) -> None:
         trace = self._forward(jax.random.key(0), inputs)
@@ -172,6 +174,7 @@ class NumPyroSource:
         def at_a_draw(key: Array) -> Array | None:
             trace = self._forward(key, inputs).values()
             sites = [site for site in trace if site["type"] == "sample" and site["is_observed"]]
+            sites = [site for site in sites if not site["name"].endswith(RATIO_SUFFIX)]
             if not sites or any(site["infer"].get("is_auxiliary") for site in sites):
                 return None  # a factor may hold any of the data
             return jnp.sort(jnp.concatenate(list(map(_observations, sites))))

@@ -30,4 +30,4 @@ def from_pymc(model: Any) -> Model:
         raise TypeError(f"model must be a pymc.Model, not {type(model).__name__}.")
     source = source_of(model)
     converted = assemble(source, source, (), normalized=source.normalized)
-    return replace(converted, labels=source.labels)
+    return replace(converted, labels=source.labels, improper=source.converted.improper)

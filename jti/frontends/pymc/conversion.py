@@ -24,6 +24,7 @@ from jti.frontends.pymc.sampling import Draw, sampler, transform_name
 from jti.model.assembly import Values
 from jti.model.charts import Chart
 from jti.model.clipping import is_clipped
+from jti.model.improper import form, unconstrained_stand_in
 from jti.model.summing import draw_assignment, key_of, sum_out
 from jti.support.errors import ModelError
 
@@ -44,7 +45,12 @@ class Conversion:
         clipped = {rv: Clipped(model.rvs_to_transforms[rv]) for rv in exact}
         self.model = view_of(model, rvs_to_transforms=model.rvs_to_transforms | clipped)
         self.inputs = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
-        self.shapes = {rv: static_shape(rv, data) for rv in exact}
+        self.flat = [rv for rv in self.continuous if families.family(rv) in families.FLAT_SUPPORTS]
+        self.shapes = {rv: static_shape(rv, data) for rv in exact + self.flat}
+        self.improper = {
+            rv.name: form(families.FLAT_SUPPORTS[families.family(rv)], self.shapes[rv])
+            for rv in self.flat
+        }
         self.charts = {rv: self._chart(rv) for rv in exact}
         self._terms = cache(self._convert_terms)
         self._terms(True)  # first, so that a density that cannot be converted is named
@@ -64,8 +70,8 @@ class Conversion:
 
     def _convert_terms(self, jacobian: bool) -> Terms:
         model, charts = self.model, self.charts if jacobian else {}
-        prior = [rv for rv in self.continuous + self.summed if rv not in charts]
-        variables = prior + model.observed_RVs + model.potentials
+        prior = [rv for rv in self.continuous + self.summed if rv not in [*charts, *self.flat]]
+        variables = prior + self.flat + model.observed_RVs + model.potentials
         function = self._log_probs(variables, jacobian)
         # PyMC leaves an angle on the whole line, where its periodic density has no finite mass.
         angles = [rv.name for rv in prior if transform_name(model, rv) == "circular"]
@@ -74,7 +80,11 @@ class Conversion:
             found = function(values)
             own = [chart(values).log_density(values[rv.name]) for rv, chart in charts.items()]
             own += [jnp.where(jnp.abs(values[name]) > math.pi, -jnp.inf, 0) for name in angles]
-            return found[: len(prior)] + own, found[len(prior) :]
+            stand_ins = [
+                unconstrained_stand_in().log_prob(values[rv.name]).sum() for rv in self.flat
+            ]
+            likelihood = found[len(prior) :] + [-term for term in stand_ins]
+            return found[: len(prior)] + own + stand_ins, likelihood
 
         return terms
 
@@ -100,7 +110,7 @@ class Conversion:
         parents = set(ancestors(self.continuous))
         draws, examples = dict[str, Draw](), dict[str, np.ndarray]()
         for rv in self.model.free_RVs:
-            if rv in self.charts:
+            if rv in self.charts or rv in self.flat:
                 draws[rv.name] = partial(self._draw_exactly, rv)
                 shape = jax.eval_shape(draws[rv.name], jax.random.key(0), examples).shape
                 examples[rv.name] = np.zeros(shape, rv.dtype)
@@ -114,6 +124,8 @@ class Conversion:
 
     def _draw_exactly(self, variable: TensorVariable, key: Array, values: Values) -> Array:
         shape = self.shapes[variable]
+        if variable in self.flat:
+            return unconstrained_stand_in().sample(key, shape)
         batch = shape[: len(shape) - variable.owner.op.ndim_supp]
         return self.charts[variable](values).draw(key, batch)
 

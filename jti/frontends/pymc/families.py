@@ -14,6 +14,7 @@ from pytensor.graph import ancestors
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.type import RandomType
 
+from jti.model.improper import POSITIVE, REAL
 from jti.support.errors import ModelError
 
 # The tests hold each of these families' sampler, density and default transform against each other.
@@ -27,6 +28,7 @@ VERIFIED = frozenset(
     ZeroSumNormal
     """.split()  # noqa: SIM905
 )
+FLAT_SUPPORTS = {"Flat": REAL, "HalfFlat": POSITIVE}
 _CUSTOM = (CustomDistRV, CustomSymbolicDistRV)
 _IMPROPER = "is improper, so the model has no evidence"
 _ATOM = "has a point mass. Pass a fixed value as data, or compare the models with and without it"
@@ -82,6 +84,8 @@ def layers(model: pm.Model, variable: TensorVariable) -> Iterator[TensorVariable
 def require_usable(model: pm.Model) -> None:
     for variable in model.basic_RVs:
         prior = variable in model.free_RVs
+        if prior and family(variable) in FLAT_SUPPORTS:
+            continue
         reasons = _REFUSED_ANYWHERE | (_REFUSED_PRIORS if prior else {})
         for name in map(family, layers(model, variable)):
             if name in reasons and not (reasons[name] is _ATOM and is_discrete(variable)):
@@ -110,6 +114,8 @@ def has_default_transform(model: pm.Model, variable: TensorVariable) -> bool:
 
 
 def is_normalized(model: pm.Model, variable: TensorVariable) -> bool:
+    if family(variable) in FLAT_SUPPORTS:  # which has a stand-in on its transformed scale
+        return True
     verified = all(
         family(layer) in VERIFIED and (layer is variable or not is_packed_lkj(layer))
         for layer in layers(model, variable)
