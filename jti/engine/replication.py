@@ -54,7 +54,8 @@ def trouble(state: State, path: str) -> str:
         return "the prior leg is long, and no other checks it" if long else ""
     if prior_leg_runs_low(attempt):
         return "the prior leg runs low"
-    if attempt.legs[PRIOR].estimate(controlled=True).std_error > thresholds.POWERLESS_ERROR:
+    rough = attempt.legs[PRIOR].estimate(controlled=True).std_error > thresholds.POWERLESS_ERROR
+    if rough and not (attempt.atlas and attempt.atlas.concave):
         return "the prior leg is too rough to check the reference leg"
     leg = attempt.leading
     if attempt.repairs or leg.path.warp or leg.barrier > thresholds.MAX_PLAIN_BARRIER:

@@ -40,11 +40,6 @@ def needs_dense_basis(sampler: Sampler, point: np.ndarray, scale: np.ndarray) ->
     return bool((products.var(0) / np.maximum((products**2).mean(0), 1e-300)).sum() > 0.5)
 
 
-def is_stationary(decrement: np.ndarray, size: int) -> np.ndarray:
-    """From the squared slope in standard deviations: a few at a wall, far more in a neck."""
-    return decrement < 20 + size / 4
-
-
 def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
     """Newton's method from `point`. There is no mode if it runs on down a funnel's neck."""
     scale, size = atlas.scale, len(point)
@@ -76,8 +71,10 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
         # Even a little way off a curved ridge, its flank looks like a peak.
         if settled := gain < _SETTLED_GAIN and np.abs(np.log(curvature)).max() < 1:
             break
-    decrement = np.sum(times(factor.T, gradient) ** 2)
-    if not (np.isfinite(shape.log_volume) and is_stationary(decrement, size)):
+    # The squared slope, in standard deviations, is a few at a wall and far more in a neck.
+    if not (
+        np.isfinite(shape.log_volume) and np.sum(times(factor.T, gradient) ** 2) < 20 + size / 4
+    ):
         return None
     height = float(best.log_posterior)
     return Mode(shape, height, atlas.dense and (not settled or _is_curved(sampler, shape, height)))

@@ -7,24 +7,24 @@ import math
 import numpy as np
 
 from jti.checks.thresholds import NEGLIGIBLE, RECAPTURES
+from jti.modes import ruggedness
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.climb import climb_from
 from jti.modes.coordinate_annealing import anneal_coordinates
-from jti.modes.laplace import fit_mode, is_stationary, needs_dense_basis, shared_basis
+from jti.modes.laplace import fit_mode, needs_dense_basis, shared_basis
 from jti.modes.surprise import points_to_rank, surprising_points
 from jti.references.gaussian import Gaussian, robust_scale
 from jti.runtime.particles import Particles
 from jti.tempering.sampler import ALWAYS_DENSE, PRIOR_PATH, Sampler
 
+CHORD_ENDS = 512
 MAX_SEARCHES = 12
 BARREN_SEARCHES = 3
 MAX_FAILED_FITS = 4
 MAX_RIDGE_POINTS = 16  # they serve only as starts for chains
-# A surface is rugged if it has this many optima, and some coordinate has room for this many peaks.
-RUGGED_OPTIMA, RUGGED_CELLS = 8, 200
 # About half of one in `cells` jumps lands on a given peak with the other coordinates fit to use.
 EVALUATIONS_PER_CELL = 12
-MAX_CELLS = 100_000
+SMOOTH_JUMPS = 0.2  # the share of jumps that go to the coordinates that are not rugged
 ANNEALING_LENGTHS = (1, 1, 2, 4, 8)
 _POSTERIOR, _LIKELIHOOD = np.array([1.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0])
 _ALONG_CHORD = np.array([0.02, 0.1, 0.3, 0.6])[:, None, None]
@@ -38,12 +38,21 @@ def begin_search(sampler: Sampler, prior_draws: Particles, effort: float) -> Atl
     atlas = Atlas(scale, sampler.basis(PRIOR_PATH))
     # A Gaussian's peak is half a nat a dimension above its draws.
     atlas.densest_prior = float(np.quantile(usable.log_prior, 0.999)) + 2 * size + 10
+    atlas.concave = sampler.plan.uses_gradients and _is_concave(usable.take(slice(CHORD_ENDS)))
     if not sampler.density.normalized:
         atlas.log_prior_mass = float(np.median(usable.log_prior) + np.log(10 * scale).sum())
     explore(sampler, atlas, usable.state[: _climbs(sampler, effort)], first=True)
     if atlas.modes:
         atlas.basis = shared_basis(sampler, atlas.heaviest)
     return atlas
+
+
+def _is_concave(draws: Particles) -> bool:
+    """Whether every draw lies under the tangent plane at every other: evidence of one mode."""
+    heights, slopes = draws.log_posterior, draws.gradients[:, :2].sum(1)
+    with np.errstate(all="ignore"):
+        planes = (heights - np.vecdot(slopes, draws.state))[:, None] + slopes @ draws.state.T
+        return bool((heights <= planes + 1e-6 * (1 + np.abs(planes))).all())
 
 
 def widen_search(
@@ -53,11 +62,17 @@ def widen_search(
 
     A second mode is a sign of more, and earns more rounds.
     """
-    if _anneal_until_recaptured(sampler, atlas, effort):
-        return
     pool = prior_draws.state[np.isfinite(prior_draws.state).all(1)]
+    if _anneal_until_recaptured(sampler, atlas, pool, effort):
+        return
+    optima = len(atlas.optima)
     blind, barren = sampler.rng.permutation(tempered), 0
-    points = points_to_rank(sampler.plan, effort, sampler.budget.max_evaluations)
+    points = points_to_rank(
+        sampler.plan,
+        effort,
+        sampler.budget.max_evaluations,
+        concave=atlas.concave and not atlas.optima,
+    )
     for attempt in range(MAX_SEARCHES):
         known = atlas.pieces
         if not 0 < known < atlas.capacity:
@@ -72,48 +87,32 @@ def widen_search(
         pool = sampler.draw_prior_states(len(prior_draws.state))
         pool = pool[np.isfinite(pool).all(1)]
         blind = pool[: max(each, 2 * known)]
-    _anneal_until_recaptured(sampler, atlas, effort)
+    if len(atlas.optima) > optima:
+        _anneal_until_recaptured(sampler, atlas, pool, effort)
 
 
 def _climbs(sampler: Sampler, effort: float) -> int:
     return 2 * math.ceil(effort * sampler.plan.width / 4)
 
 
-def _cells(sampler: Sampler, atlas: Atlas) -> np.ndarray:
-    """By coordinate, how many of the narrower peaks would fit between the optima found.
-
-    A climb can stall in a funnel's neck, so only those ends count that Newton's method would keep.
-    """
-    optima, size = np.array(list(atlas.optima.values()))[-32:], len(atlas.scale)
-    step = np.finfo(sampler.density.dtype).eps ** 0.5
-    probes = optima[:, None] + np.vstack([np.zeros(size), np.diag(step * atlas.scale)])
-    gradients = sampler.evaluate(probes.reshape(-1, size)).gradients[:, :2].sum(1)
-    slopes = np.clip(np.nan_to_num(gradients * atlas.scale), -1e100, 1e100).reshape(probes.shape)
-    hessians = (slopes[:, :1] - slopes[:, 1:]) / step
-    values, axes = np.linalg.eigh(hessians)
-    decrements = ((slopes[:, :1] @ axes)[:, 0] ** 2 / np.maximum(np.abs(values), 1)).sum(1)
-    peaks = is_stationary(decrements, size)
-    if peaks.sum() < RUGGED_OPTIMA:
-        return np.ones(size)
-    sharpness = np.quantile(np.abs(np.diagonal(hessians[peaks], 0, 1, 2)), 0.9, 0) ** 0.5
-    return np.clip(robust_scale(optima[peaks])[1] / atlas.scale * sharpness, 1, MAX_CELLS)
-
-
-def _anneal_until_recaptured(sampler: Sampler, atlas: Atlas, effort: float) -> bool:
+def _anneal_until_recaptured(
+    sampler: Sampler, atlas: Atlas, prior_states: np.ndarray, effort: float
+) -> bool:
     """On a rugged surface, runs ever longer chains until fresh ones find what the last found.
 
     Returns whether the surface is rugged.
     """
-    if len(atlas.optima) < RUGGED_OPTIMA or not atlas.modes or len(atlas.scale) > ALWAYS_DENSE:
+    if not atlas.optima or len(atlas.scale) > ALWAYS_DENSE:
         return False
-    cells = _cells(sampler, atlas)
-    if cells.max() < RUGGED_CELLS:
+    cells = ruggedness.cells(sampler, atlas, prior_states)
+    if not cells.any():
         return False
+    jump_odds = cells + SMOOTH_JUMPS * cells.mean()
     settling = 128 * min(len(cells), 16)
     steps = effort * max(settling, EVALUATIONS_PER_CELL * cells.sum() / sampler.population)
     for attempt, length in enumerate(ANNEALING_LENGTHS):
         depth = max(atlas.optima) - float(np.median(list(atlas.optima)))
-        ends = anneal_coordinates(sampler, atlas.scale, cells, depth, math.ceil(steps * length))
+        ends = anneal_coordinates(sampler, atlas.scale, jump_odds, depth, math.ceil(steps * length))
         before = atlas.log_mass
         heights = _explore(sampler, atlas, ends)[1].log_posterior
         top = atlas.heaviest

@@ -27,6 +27,7 @@ from jti.tempering.sampler import Sampler
 FEWEST_POINTS = 2**15
 MOST_POINTS = 2**20
 AFFORDABLE_WORK = 3e8  # numbers computed, so a cheap likelihood gets a wider search
+CONCAVE_WORK = 1e10  # given evidence of one mode, the search is cut back to some seconds
 # In more dimensions than this no number of blind points finds a small basin.
 MAX_SEARCHABLE_SIZE = 64
 FEWEST_POINTS_BEYOND = 2**11
@@ -77,14 +78,19 @@ def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Any, Any]:
     return jax.lax.fori_loop(sieve.first_round, sieve.last_round, try_round, start)
 
 
-def points_to_rank(plan: Plan, effort: float, max_evaluations: float) -> float:
-    size = plan.density.size
+def points_to_rank(
+    plan: Plan, effort: float, max_evaluations: float, *, concave: bool = False
+) -> float:
+    size, work = plan.density.size, work_per_draw(plan.density)
     if size > MAX_SEARCHABLE_SIZE:
         return effort * FEWEST_POINTS_BEYOND
-    affordable = min(AFFORDABLE_WORK / work_per_draw(plan.density), max_evaluations / 8)
-    return effort * float(
-        np.clip(affordable, FEWEST_POINTS, min(MOST_POINTS, FEWEST_POINTS << size))
+    fewest = float(FEWEST_POINTS)
+    if concave:
+        fewest = min(fewest, max(CONCAVE_WORK / work, FEWEST_POINTS_BEYOND))
+    affordable = min(
+        AFFORDABLE_WORK / work, max_evaluations / 8, MOST_POINTS, FEWEST_POINTS << size
     )
+    return effort * max(affordable, fewest)
 
 
 def _pool_size(size: int) -> int:

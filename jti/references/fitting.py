@@ -13,6 +13,7 @@ from jti.references.mixture import Mixture, capacity
 
 # Spread evenly over the components, so that a mode whose mass was underrated is still visited.
 DEFENSIVE_SHARE = 0.1
+_STEEPEST = 1e30  # a score from deep in a neck would overflow when squared
 
 
 def mixture_of(components: list[Gaussian], masses: np.ndarray) -> Mixture:
@@ -70,6 +71,7 @@ def _update(
     squared will do. The change is shrunk by how well two halves of the draws agree on it.
     """
     size, dense = white.shape[1], part.factor.ndim == 2
+    score = np.clip(np.nan_to_num(score), -_STEEPEST, _STEEPEST)
     distance = np.einsum("ij,ij->i", white, white)
     limit = 4 * np.median(distance) + 20  # a heavy tail has no covariance to match
     share = share * limit / np.maximum(distance, limit)
@@ -164,7 +166,7 @@ def aligned_with_scores(shape: Gaussian, scores: np.ndarray) -> Gaussian:
 
 def _tamed_covariance(rows: np.ndarray) -> np.ndarray:
     """With far outliers drawn in, and shrunk enough to be definite however few the rows."""
-    rows = rows - np.median(rows, 0)
+    rows = np.clip(np.nan_to_num(rows - np.median(rows, 0)), -_STEEPEST, _STEEPEST)
     lengths = np.linalg.norm(rows, axis=1, keepdims=True)
     limit = 3 * np.median(lengths) + 1
     rows = rows * limit / np.maximum(lengths, limit)

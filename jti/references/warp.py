@@ -32,26 +32,25 @@ class Conditionals(NamedTuple):
     """Each coordinate's location and scale, given a few others that drive them.
 
     A coordinate is pulled by the prior and by the likelihood. Each pull has a log precision and a
-    centre that are linear in the drivers, which is exact for a centred Gaussian layer. The
-    shift between the centres may be divided by a scale, which is exact for a non-centred one.
+    centre that are linear in the drivers, which is exact for a centred Gaussian layer. A
+    non-centred layer is centred first, by multiplying it by its scale: the gain.
     """
 
     drivers: np.ndarray  # their indices; they are themselves left as they are
     slopes: np.ndarray  # by driver, then the five linear terms, then coordinate
     offsets: np.ndarray  # by linear term and coordinate
 
-    def __call__(self, values: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
-        """The locations and log scales."""
+    def __call__(self, values: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, ...]:
+        """The locations, log scales and log gains."""
         linear = xp.tensordot(values[..., self.drivers], self.slopes, 1) + self.offsets
         prior, data, prior_centre, data_shift, log_gain = xp.moveaxis(linear, -2, 0)
         total = xp.logaddexp(prior, data)
-        location = prior_centre + xp.exp(data - total + log_gain) * data_shift
         log_scale = -xp.clip(total, -_MAX_LOG_PRECISION, _MAX_LOG_PRECISION) / 2
-        return location, log_scale
+        return prior_centre + xp.exp(data - total) * data_shift, log_scale, log_gain
 
 
 class Warp(NamedTuple):
-    """From nearly Gaussian coordinates to the model's: margins, conditionals, then a linear map."""
+    """From nearly Gaussian coordinates to the model's: margins, conditionals, a basis, gains."""
 
     margins: Margins
     conditionals: Conditionals
@@ -63,14 +62,18 @@ class Warp(NamedTuple):
     def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The model's state, and the log Jacobian of this map."""
         values, log_slopes = self.margins.forward(normal, xp)
-        location, log_scale = self.conditionals(values, xp)
-        state = self.centre + (location + xp.exp(log_scale) * values) @ self.factor.T
-        return state, self.log_volume + (log_slopes + log_scale).sum(-1)
+        location, log_scale, log_gain = self.conditionals(values, xp)
+        centred = self.centre + (location + xp.exp(log_scale) * values) @ self.factor.T
+        log_jacobian = self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
+        return centred * xp.exp(-log_gain), log_jacobian
 
     def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The warped coordinates, and the log Jacobian of `forward` there."""
-        white = (state - self.centre) @ self.whitener.T
         with np.errstate(over="ignore", invalid="ignore"):  # a vague prior's draws can overflow
-            location, log_scale = self.conditionals(white)
+            # A driver with a gain is neither rotated nor multiplied, so it can be read off first.
+            log_gain = self.conditionals((state - self.centre) @ self.whitener.T)[2]
+            white = (state * np.exp(log_gain) - self.centre) @ self.whitener.T
+            location, log_scale, _ = self.conditionals(white)
             normal = self.margins.inverse((white - location) * np.exp(-log_scale))
-            return normal, self.log_volume + (self.margins.forward(normal)[1] + log_scale).sum(-1)
+            log_slopes = self.margins.forward(normal)[1]
+            return normal, self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)

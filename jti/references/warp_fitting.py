@@ -59,16 +59,79 @@ def fit_warp(
 ) -> tuple[Warp, float, bool]:
     """The best warp found, the nats that it gains over a Gaussian, and whether it has drivers."""
     sample, size = _Sample(states, gradients, gradients_at, rng), states.shape[1]
-    centre, scale = _location_and_scale(states)
-    axes = Gaussian(centre, np.diag(scale))
+    axes = _axes(states)
     drivers = _find_drivers(axes.whiten(states), sample.curvatures(axes.factor, np.ones(size)))
-    candidates = [(axes, _identity(size, 0))]
-    for basis, hubs in _bases(sample, axes, drivers) if drivers else ():
-        candidates.append((basis, _fit_conditionals(sample, basis, drivers, hubs)))
-    warps = [_with_margins(states, *candidate) for candidate in candidates]
+    drivers = _confirmed(sample, axes, drivers)
+    warps = [_with_margins(states, axes, _identity(size, 0))]
+    if drivers:
+        warps += _warps(sample, drivers, np.zeros((len(drivers), size)))
+        if (powers := _powers(sample, drivers)).any():
+            warps += _warps(sample, drivers, powers)
     fits = [_mean_log_density(*warp.inverse(states)) for warp in warps]
     best = int(np.argmax(fits))
     return warps[best], fits[best] - _mean_log_density(states, np.zeros(1)), best > 0
+
+
+def _axes(states: np.ndarray) -> Gaussian:
+    centre, scale = _location_and_scale(states)
+    return Gaussian(centre, np.diag(scale))
+
+
+def _warps(sample: _Sample, drivers: list[int], powers: np.ndarray) -> Iterator[Warp]:
+    """One for each basis, once coordinates are multiplied by the drivers' exponentials."""
+    middle = _axes(sample.states).mean[drivers]
+
+    def gains(states: np.ndarray) -> np.ndarray:
+        return np.exp(np.clip((states[:, drivers] - middle) @ powers, -100, 100))
+
+    def gradients_at(states: np.ndarray) -> np.ndarray:  # right for all but the drivers
+        found = sample.gradients_at(states / gains(states))
+        return (found / gains(states)[:, None]).astype(found.dtype)
+
+    gain = gains(sample.states)
+    gradients = (sample.gradients / gain[:, None]).astype(sample.gradients.dtype)
+    centred = _Sample(sample.states * gain, gradients, gradients_at, sample.rng)
+    axes = _axes(centred.states)
+    for basis, hubs in _bases(centred, axes, drivers):
+        conditionals = _fit_conditionals(centred, basis, drivers, hubs)
+        rows = slice(len(hubs), len(hubs) + len(drivers))
+        conditionals.slopes[rows, -1] = powers * np.diag(axes.factor)[drivers, None]
+        yield _with_margins(centred.states, basis, conditionals)
+
+
+def _confirmed(sample: _Sample, axes: Gaussian, drivers: list[int]) -> list[int]:
+    """Those that change the other coordinates' curvature when moved alone. Others are proxies."""
+    if not drivers:
+        return []
+    size = len(axes.mean)
+    driven = ~np.isin(np.arange(size), drivers)
+    moves = np.vstack([np.zeros(size), axes.factor.T[drivers]])
+    points = sample.states[sample.rng.integers(len(sample.states), size=4), None] + moves
+    probes = sample.rng.choice([-1.0, 1.0], (4, 1, size)) * driven @ axes.factor.T
+    before, after = (
+        sample.gradients_at((points + step * probes).reshape(-1, size)) for step in (0, sample.step)
+    )
+    products = ((before - after) @ axes.factor)[..., driven].reshape(*points.shape[:2], 2, -1)
+    change = np.abs(products[:, 1:] - products[:, :1]).sum(2)
+    shares = change / (np.abs(products[:, :1]).sum(2) + 1e-30)
+    return [driver for driver, share in zip(drivers, np.median(shares.max(2), 0)) if share > 0.02]
+
+
+def _powers(sample: _Sample, drivers: list[int]) -> np.ndarray:
+    """By driver and coordinate, c where the likelihood sees only `exp(c * driver) * coordinate`.
+
+    Its slope in such a driver is then exactly the sum of c × coordinate × slope.
+    """
+    size, slopes = sample.states.shape[1], sample.gradients[:, 1].astype(float)
+    driven = np.setdiff1d(np.arange(size), drivers)
+    inputs, targets = (sample.states * slopes)[:, driven], slopes[:, drivers]
+    length = np.linalg.norm(np.hstack([inputs, targets]), axis=1, keepdims=True) + 1e-300
+    inputs, targets = np.nan_to_num(inputs / length), np.nan_to_num(targets / length)
+    found = np.linalg.lstsq(inputs, targets, rcond=1e-9)[0]
+    exact = ((targets - inputs @ found) ** 2).sum(0) < 0.1 * (targets**2).sum(0)
+    powers = np.zeros((len(drivers), size))
+    powers[:, driven] = (found * exact * (np.abs(found) > 0.1) * (np.abs(found) < 2.5)).T
+    return powers
 
 
 def _location_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -130,8 +193,8 @@ def _bases(
     columns = axes.factor[:, driven]
     prior, data = sample.hessians(axes.mean, columns)
     moves = axes.factor[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
-    other_prior, other_data = sample.hessians(axes.mean + moves, columns)
-    hubs = _hubs(prior + data, np.diag(data), np.diag(other_data))
+    other_prior = sample.hessians(axes.mean + moves, columns)[0]
+    hubs = _hubs(prior + data, _log_size(np.diag(other_prior)) - _log_size(np.diag(prior)))
     rest = np.setdiff1d(np.arange(len(driven)), hubs)
     yield axes, driven[hubs].tolist()
 
@@ -167,20 +230,20 @@ def _diagonalised(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np
         return None
 
 
-def _hubs(hessian: np.ndarray, here: np.ndarray, there: np.ndarray) -> np.ndarray:
+def _hubs(hessian: np.ndarray, changes: np.ndarray) -> np.ndarray:
     """The few coordinates that stand apart from a layer, as its mean does.
 
-    They are coupled to many others, or the likelihood's curvature along them changes by another
-    factor than along the rest when the drivers move from `here` to `there`.
+    They are coupled to many others, or the log of their prior's curvature `changes` by another
+    amount than the rest's when the drivers move.
     """
     diagonal = np.abs(np.diag(hessian)) + 1e-12
     coupling = (hessian**2 / np.outer(diagonal, diagonal)).sum(1) - 1
-    change, seen = _log_size(there) - _log_size(here), np.abs(here) > 1e-6
-    unlike = seen & ((np.abs(change - change[:, None]) < 0.01).sum(1) <= _MAX_HUBS)
     apart = coupling > max(3 * np.median(coupling), 0.05)
-    if np.sum(unlike) <= _MAX_HUBS < len(here):
+    unlike = (np.abs(changes - changes[:, None]) < 0.01).sum(1) <= _MAX_HUBS
+    if unlike.sum() <= _MAX_HUBS < len(changes):
         apart |= unlike
-    return np.array(sorted(np.flatnonzero(apart), key=lambda hub: -coupling[hub]), int)[:_MAX_HUBS]
+    strongest = np.argsort(-coupling)
+    return strongest[apart[strongest]][:_MAX_HUBS]
 
 
 def _identity(size: int, drivers: int) -> Conditionals:
@@ -210,27 +273,6 @@ def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
         ratio = curvatures * np.exp(-np.clip(_predict(features, coefficients), -100, 100))
         coefficients += _regress(features, np.clip(ratio - 1, -4, 4))
     return coefficients
-
-
-def _fit_data_shift(
-    features: np.ndarray, pull: np.ndarray, strength: np.ndarray, law: np.ndarray
-) -> np.ndarray:
-    """The shift to the likelihood's centre and its log gain, which `pull / strength` measures.
-
-    A scale that multiplies a coordinate raises the likelihood's precision by its square. Which of
-    the drivers in that precision's `law` are such scales is found by trial.
-    """
-    slopes = law * (np.arange(law.shape[1]) > 0)
-    active = np.flatnonzero(np.abs(slopes).max(0) > 0.05)
-    choices = [0, slopes > 0, slopes < 0, *np.eye(law.shape[1])[active]]
-    fits, misfits = [], []
-    for log_gain in (-slopes / 2 * choice for choice in choices):
-        gain = np.exp(np.clip(_predict(features, log_gain), -50, 50))
-        design = features * (strength * gain)[..., None]
-        centre = _regress(design, pull)
-        fits.append((centre, log_gain))
-        misfits.append(((pull - _predict(design, centre)) ** 2).sum(1))
-    return np.array(fits)[np.argmin(misfits, 0), :, np.arange(len(law))].swapaxes(0, 1)
 
 
 def _fit_conditionals(
@@ -263,19 +305,19 @@ def _fit_conditionals(
     pull = scores[:, 0].T + prior * values
     centre = _regress(features * (prior * scale)[..., None], pull * scale)
     pull += scores[:, 1].T + data * values - (prior + data) * _predict(features, centre)
-    others = _fit_data_shift(features, pull * scale, data * scale, laws[1])
+    shift = _regress(features * (data * scale)[..., None], pull * scale)
 
-    fitted, driven = np.stack([*laws, centre, *others], 1), np.flatnonzero(moved)
+    fitted, driven = np.stack([*laws, centre, shift], 1), np.flatnonzero(moved)
     conditionals = _identity(size, len(given))
     conditionals.drivers[: len(given)] = given
-    conditionals.offsets[:, driven] = fitted[..., 0].T
-    conditionals.slopes[parents, :, driven[:, None]] = fitted[..., 1:].swapaxes(1, 2)
+    conditionals.offsets[:-1, driven] = fitted[..., 0].T
+    conditionals.slopes[parents, :-1, driven[:, None]] = fitted[..., 1:].swapaxes(1, 2)
     return conditionals
 
 
 def _with_margins(states: np.ndarray, basis: Gaussian, conditionals: Conditionals) -> Warp:
     white = basis.whiten(states)
-    location, log_scale = conditionals(white)
+    location, log_scale, _ = conditionals(white)
     margins = _fit_margins((white - location) * np.exp(-log_scale))
     volume = np.array(basis.log_volume)
     return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)

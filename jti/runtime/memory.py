@@ -18,7 +18,8 @@ from jti.support.errors import ModelError
 CPU_WIDTH = 64
 ACCELERATOR_WIDTH = 2048
 MAX_BATCH_NUMBERS = 2**17  # states cross to the host between chunks, which must stay cheap
-CPU_BLOCK_BYTES = 2**28  # a CPU gains nothing from blocks far larger than its cache
+CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
+OWN_KERNEL_BLOCK_BYTES = 2**28  # such a kernel may vectorise over chains, and needs many
 # Copies of a state that one slot needs, for its offers, draws and the prior draws.
 _COPIES_PER_SLOT = 100
 
@@ -88,7 +89,8 @@ def plan_batch(
     width = CPU_WIDTH if devices.on_cpu else ACCELERATOR_WIDTH
     while width > CPU_WIDTH and width * density.size > MAX_BATCH_NUMBERS:
         width //= 2
-    room = CPU_BLOCK_BYTES if devices.on_cpu else available / 8
+    room: float = CPU_BLOCK_BYTES if density.continuous else OWN_KERNEL_BLOCK_BYTES
+    room = room if devices.on_cpu else available / 8
     functions = list(filter(None, (density.log_prior, density.likelihood, density.step)))
     per_chain = 4 * item * max(map(_largest_array, functions))
     if per_chain * width > room:  # only then is another trace worth its time

@@ -130,6 +130,8 @@ def test_a_prior_leg_too_rough_to_check_anything_brings_a_replicate():
         leg.tally.integrand[..., :3],
         leg.tally.controls[..., :3],
     )
+    assert run.result().reliable  # since a concave log density has no other mode
+    run.state.leader.atlas.concave = False
     assert "too rough" in problems(run)["unfinished"]
 
 
