@@ -16,6 +16,8 @@ from jti.estimators.ratios import pareto_k
 from jti.support.errors import Problem
 from jti.tempering.leg import Leg
 
+_MOST_RANKED = 2**22  # numbers, which take about a second
+
 
 def series_problems(
     name: str, betas: np.ndarray, estimate: Estimate, sweeps: int, chains: int
@@ -106,7 +108,8 @@ def mixing_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem
     columns = parameters.columns(draws.state)
     if len(columns.values) < 4 * leg.ladders:
         return []  # so short a leg has too few round trips
-    scores = normal_scores(columns.values.reshape(-1, leg.ladders, columns.values.shape[1]))
+    series = columns.values.reshape(-1, leg.ladders, columns.values.shape[1])
+    scores = normal_scores(series[:: max(min(series.size // _MOST_RANKED, len(series) // 8), 1)])
     spread, chance = r_hat(scores), chance_of_drift(scores)
     if spread.max() > thresholds.MAX_R_HAT:
         detail = (

@@ -25,7 +25,7 @@ from jti.tempering.sampler import Sampler
 from jti.tempering.walk import move_population
 
 # Sweeps between kept draws, window by window. Early windows are short since they are soon refitted.
-_WINDOWS = (1, 1, 1, 1, 2, 2, 4, 4, 8)
+_WINDOWS = (1, 1, 1, 1, 2, 2, 4)
 _KEPT = 8  # draws from each chain in a window
 # A warp must be compiled. One with drivers follows necks, so it is worth having for less.
 _WORTHWHILE_NATS, _WORTHWHILE_NATS_WITH_DRIVERS = 0.4, 0.1
@@ -45,6 +45,10 @@ class Frame(NamedTuple):
     @property
     def scores(self) -> np.ndarray:
         return np.nan_to_num(self.path.end @ self.draws.gradients, posinf=0, neginf=0)
+
+
+def can_warp(sampler: Sampler) -> bool:
+    return sampler.plan.uses_gradients and sampler.density.size <= warp_fitting.MAX_SIZE
 
 
 def find_frame(sampler: Sampler, starts: np.ndarray, basis: Gaussian) -> Frame:
@@ -118,7 +122,7 @@ def fit_frame(
 ) -> Frame:
     """New coordinates for `draws`, which are given in those of `path`. Only `rows` are fitted."""
     dense = sampler.basis(path).factor.ndim == 2
-    if warped and sampler.plan.uses_gradients and sampler.density.size <= warp_fitting.MAX_SIZE:
+    if warped and can_warp(sampler):
         plain = Path(path.basis, likelihood=path.likelihood)
         if path.warp:
             draws = sampler.evaluate(path.to_model(draws).state, plain)

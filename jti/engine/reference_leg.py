@@ -9,7 +9,7 @@ import numpy as np
 
 from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER
-from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
+from jti.engine.posterior_frame import Frame, can_warp, find_frame, fit_frame, separate_clusters
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.search import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
@@ -53,7 +53,9 @@ class ReferenceBuilder:
             log_weights = path.integrand(exact.terms)
             if np.isfinite(log_weights).any() and _is_promising(log_weights):
                 at_modes = self._best_from(path, exact)
-        if at_modes and not ridges and self._score(at_modes) <= (False, MAX_PLAIN_BARRIER):
+        # Without a warp, a frame would offer nothing that refitting has not tried.
+        enough = MAX_PLAIN_BARRIER if can_warp(self.sampler) else math.inf
+        if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
         frame = find_frame(self.sampler, self._starts(prior_draws, prior_leg), self.atlas.basis)
         legs = [at_modes, self._best_from(self._by_mass(frame, modes))]

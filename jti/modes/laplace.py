@@ -14,6 +14,7 @@ MAX_NEWTON_STEPS = 12
 # a ridge along its tangent.
 CURVED_FALL = 30.0
 _SETTLED_GAIN = 1e-4
+_ROUGH_GAIN = 0.05  # a diagonal Newton step never gets closer
 _PROBE = 0.1  # finite differences span this many standard deviations
 _STRIDES = np.append(0, 2.0 ** np.arange(2, -13, -1))[:, None]
 
@@ -69,7 +70,10 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
             return None
         gain = best.log_posterior - line.log_posterior[0]
         # Even a little way off a curved ridge, its flank looks like a peak.
-        if settled := gain < _SETTLED_GAIN and np.abs(np.log(curvature)).max() < 1:
+        settled = gain < _SETTLED_GAIN and np.abs(np.log(curvature)).max() < 1
+        if settled or (
+            not atlas.dense and gain < _ROUGH_GAIN and np.median(np.abs(np.log(curvature))) < 0.1
+        ):
             break
     # The squared slope, in standard deviations, is a few at a wall and far more in a neck.
     if not (

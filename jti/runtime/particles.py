@@ -18,6 +18,7 @@ from jti.support.errors import ModelError
 
 # Users write -1e30 and below to mean zero likelihood.
 SENTINEL = -0.99e30
+ROOM_NUMBERS = 2**17  # beyond this, copying a call's arrays costs more than making another call
 
 
 class Particles(NamedTuple):
@@ -64,6 +65,11 @@ class Plan:
     width: int  # chains in a group, unless a ladder needs more
     block: int  # the most chains whose intermediate arrays fit in memory together
     operations: frozenset[str]  # the names of the model's JAX primitives
+
+    @property
+    def batches(self) -> int:
+        """Of `width` states, that one call has room for. Unused room is still copied."""
+        return int(np.clip(2 * (ROOM_NUMBERS // (2 * self.width * self.density.size)), 2, 8))
 
     @property
     def uses_gradients(self) -> bool:

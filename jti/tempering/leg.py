@@ -17,7 +17,7 @@ from jti.tempering.chunk import EXACT_DRAW, MAX_SWEEPS, Chains, Record, Slots
 from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, spread_evenly
 from jti.tempering.path import Path
-from jti.tempering.sampler import BLOCKS_PER_CALL, Sampler
+from jti.tempering.sampler import Sampler
 from jti.tempering.walk import Rungs, walk
 
 MAX_DRAWS = 4096
@@ -111,7 +111,7 @@ class Leg:
 
     def add_base(self, sampler: Sampler, count: int) -> None:
         """Adds exact draws at β = 0. Those made before the budget ends are kept."""
-        batch, parts = 4 * BLOCKS_PER_CALL * sampler.population, [self.base]
+        batch, parts = 4 * sampler.plan.batches * sampler.population, [self.base]
         try:
             for done in range(0, count, batch):
                 drawn = sampler.draw_base(
@@ -126,7 +126,7 @@ class Leg:
         """Records more sweeps. Those made before the budget ends are kept."""
         tally, slots, done = self.tally, self._slots(), self.sweeps
         integrand, controls = [tally.integrand], [tally.controls]
-        longest = min(MAX_SWEEPS, BLOCKS_PER_CALL * len(self.betas))
+        longest = min(MAX_SWEEPS, sampler.plan.batches * len(self.betas))
         if not self.path.likelihood:
             longest = 2 * min(len(self.betas), 4)
         end = done + sweeps + sweeps % 2

@@ -29,7 +29,6 @@ from jti.tempering.chunk import (
 from jti.tempering.kernels import Metric
 from jti.tempering.path import Path
 
-BLOCKS_PER_CALL = 8
 ALWAYS_DENSE = 128  # parameters up to which a matrix product costs no more than the rest of a step
 PRIOR_PATH = Path()
 
@@ -45,7 +44,7 @@ def _over_used_blocks(plan: Plan, function: Callable[[Any], Any], rows: Any, cou
         return jax.tree.map(lambda old, new: old.at[index].set(new), results, apply(index))
 
     results = jax.tree.map(
-        lambda leaf: jnp.zeros((BLOCKS_PER_CALL, *leaf.shape), leaf.dtype), apply.eval_shape(count)
+        lambda leaf: jnp.zeros((plan.batches, *leaf.shape), leaf.dtype), apply.eval_shape(count)
     )
     results = jax.lax.fori_loop(jnp.zeros_like(count), -(-count // plan.width), add_block, results)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), results)
@@ -87,7 +86,7 @@ class Sampler:
 
     def compile_ahead(self, *others: tuple[Program, Any, Any]) -> None:
         """Compiles the programs of a usual run side by side, in the order they will be needed."""
-        room = self.blank(BLOCKS_PER_CALL * self.plan.width)
+        room = self.blank(self.plan.batches * self.plan.width)
         rows, seeds = (room.state, np.int32(0)), np.zeros((room.length, 2), np.uint32)
         programs: list[tuple[Program, Any, Any]] = [
             (_sample_program, self.data, (seeds, np.int32(0))),
@@ -147,7 +146,7 @@ class Sampler:
     ) -> tuple[list[Chains], list[Record]]:
         """Runs one chunk in every group, offering exact draws to its `ladders`."""
         width = len(slots[0].beta)
-        offers = [self.blank(BLOCKS_PER_CALL * width)] * len(chains)
+        offers = [self.blank(self.plan.batches * width)] * len(chains)
         if each := ladders * -(-sweeps // 2):
             drawn = self.draw_base(path, each * len(chains))
             rows = np.arange(offers[0].length) % each
@@ -200,7 +199,7 @@ class Sampler:
     def blank_chunk(self, path: Path = PRIOR_PATH) -> tuple[Program, Any, Any]:
         """A built-in kernel's chunk, with arguments of the right shapes."""
         width = self.plan.width
-        chains, offers = self.blank(width), self.blank(BLOCKS_PER_CALL * width)
+        chains, offers = self.blank(width), self.blank(self.plan.batches * width)
         number, index, flag = chains.log_prior, np.zeros(width, np.int32), np.zeros(width, bool)
         metric, pairs = Metric(*[chains.state] * 4), np.stack([index, index], 1)
         slots = Slots(number, chains.terms, number, metric, index, pairs, flag)
@@ -239,10 +238,10 @@ class Sampler:
         """Applies a program of fixed size to any number of states, shared evenly by the groups."""
         count, width = len(jax.tree.leaves(states)[0]), self.plan.width
         blocks, parts = -(-count // self.population), []
-        for first, last in budget.slices((program, costly), blocks, most=BLOCKS_PER_CALL):
+        for first, last in budget.slices((program, costly), blocks, most=self.plan.batches):
             each, groups = (last - first) * width, []
             for start in range(first * self.population, min(last * self.population, count), each):
-                rows = np.minimum(start + np.arange(BLOCKS_PER_CALL * width), count - 1)
+                rows = np.minimum(start + np.arange(self.plan.batches * width), count - 1)
                 padded = jax.tree.map(lambda leaf, rows=rows: leaf[rows], states)
                 groups.append((padded, np.int32(min(each, count - start))))
             results = self.map(program, shared, groups, budget)
