@@ -89,10 +89,19 @@ def find_frame(sampler: Sampler, starts: np.ndarray, basis: Gaussian) -> Frame:
 
 
 def _lagging(chains: Particles) -> np.ndarray:
-    """Chains far below the others in likelihood and in density. Either alone can hide mass."""
+    """Chains at which there is no mass to speak of.
+
+    In a neck the density is high, but the slopes show how little room there is. Elsewhere a chain
+    must be far below the others in both likelihood and density, since either alone can hide mass.
+    """
     margin = 10 + 3 * np.sqrt(chains.state.shape[1])
+    slopes = np.nan_to_num(np.abs(chains.gradients[:, :2].sum(1)), nan=np.inf)
+    squeeze = np.log1p(slopes / (10 * np.median(slopes, 0) + 1e-30)).sum(1)
+    rise = chains.log_posterior - np.median(chains.log_posterior)
+    in_neck = squeeze > np.maximum(rise, 0) + margin
     levels = np.stack([chains.log_likelihood, chains.log_posterior])
-    return (levels < np.quantile(levels, 0.9, 1, keepdims=True) - margin).all(0)
+    best = np.quantile(levels[:, squeeze <= np.quantile(squeeze, 0.75)], 0.9, 1, keepdims=True)
+    return in_neck | (levels < best - margin).all(0)
 
 
 def separate_clusters(frame: Frame) -> list[np.ndarray]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jti.checks.agreement import stranded
-from jti.checks.thresholds import MAX_PLAIN_BARRIER
+from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, can_warp, find_frame, fit_frame, separate_clusters
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.search import explore
@@ -46,6 +46,9 @@ class ReferenceBuilder:
     def for_posterior(self, prior_draws: Particles, prior_leg: Leg | None) -> Leg | None:
         """The best leg found, or None if no reference meets the posterior at all."""
         modes, at_modes = self.atlas.significant(), None
+        if prior_leg and self.sampler.density.normalized:  # a neck can hold many points on ridges
+            floor = prior_leg.estimate().value - NEGLIGIBLE
+            modes = [mode for mode in modes if not mode.curved or mode.log_mass > floor]
         ridges = [mode.log_mass for mode in modes if mode.curved]
         if max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
             path = Path(self.atlas.basis, _mixture_at(modes))
@@ -57,7 +60,9 @@ class ReferenceBuilder:
         enough = MAX_PLAIN_BARRIER if can_warp(self.sampler) else math.inf
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
-        frame = find_frame(self.sampler, self._starts(prior_draws, prior_leg), self.atlas.basis)
+        frame = find_frame(
+            self.sampler, self._starts(modes, prior_draws, prior_leg), self.atlas.basis
+        )
         legs = [at_modes, self._best_from(self._by_mass(frame, modes))]
         return self._finished(min(filter(None, legs), key=self._score, default=None))
 
@@ -73,12 +78,14 @@ class ReferenceBuilder:
         """A leg whose reference is refitted, and also covers the `missed` draws."""
         return self._finished(self._best_from(self._improved(leg, missed)))
 
-    def _starts(self, prior_draws: Particles, prior_leg: Leg | None) -> np.ndarray:
+    def _starts(
+        self, modes: list[Mode], prior_draws: Particles, prior_leg: Leg | None
+    ) -> np.ndarray:
         """For a frame's chains: at modes and draws, and wherever chains from the prior end."""
         sampler, count = self.sampler, self.sampler.population
         usable = prior_draws.usable()
         fresh = usable.take(sampler.rng.integers(usable.length, size=count))
-        peaks = sorted(self.atlas.significant(), key=lambda mode: -mode.log_mass)[: count // 4]
+        peaks = sorted(modes, key=lambda mode: -mode.log_mass)[: count // 4]
         starts = [mode.shape.mean[None] for mode in peaks] * max(
             count // 8 // max(len(peaks), 1), 1
         )
