@@ -304,6 +304,17 @@ def ridge(noise):
     return Problem(jti.Model(dist.Uniform(0, 6).expand([2]), _product_likelihood, (noise,)), truth)
 
 
+def _two_ways_likelihood(x, centre, scale):
+    return jnp.sum(jnp.logaddexp(normal(x, centre, scale), normal(x, -centre, scale)))
+
+
+def bimodal_product(size, centre=1.0, scale=0.25):
+    """Every coordinate has two modes, so the modes cannot be listed."""
+    truth = size * (math.log(2) + stats.norm.logpdf(centre, 0, math.hypot(1, scale)))
+    prior = dist.Normal(0, 1).expand([size])
+    return Problem(jti.Model(prior, _two_ways_likelihood, (centre, scale)), truth)
+
+
 def _shells_likelihood(x):
     radii = jnp.sqrt((x[0] - jnp.array([-3.5, 3.5])) ** 2 + jnp.sum(x[1:] ** 2))
     return logsumexp(normal(radii, 2, 0.1))

@@ -10,7 +10,7 @@ from scipy import integrate, special, stats
 
 import jti
 from benchmarks.hierarchies import random_hierarchy
-from benchmarks.problems import bumps, normal, period_search, ridge
+from benchmarks.problems import bimodal_product, bumps, normal, period_search, ridge
 
 slow = pytest.mark.slow
 
@@ -51,6 +51,13 @@ def test_a_sign_symmetry_above_a_funnel_keeps_both_halves(key, assert_right):
     truth += stats.norm.logpdf(1, 0, np.hypot(1, 0.03))
     model = jti.Model(jti.Prior(log_prob, sample, normalized=True), log_likelihood)
     assert_right(jti.evidence(key, model), truth)
+
+
+@slow
+@pytest.mark.parametrize("size", [9, 30])
+def test_more_modes_than_can_be_listed(size, key, assert_right):
+    case = bimodal_product(size)
+    assert_right(jti.evidence(key, case.model), case.truth)
 
 
 @slow

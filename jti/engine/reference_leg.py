@@ -45,12 +45,12 @@ class ReferenceBuilder:
 
     def for_posterior(self, prior_draws: Particles, prior_leg: Leg | None) -> Leg | None:
         """The best leg found, or None if no reference meets the posterior at all."""
-        modes, at_modes = self.atlas.significant(), None
+        modes, at_modes = self.atlas.listed(), None
         if prior_leg and self.sampler.density.normalized:  # a neck can hold many points on ridges
             floor = prior_leg.estimate().value - NEGLIGIBLE
             modes = [mode for mode in modes if not mode.curved or mode.log_mass > floor]
         ridges = [mode.log_mass for mode in modes if mode.curved]
-        if max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
+        if modes and max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
             path = Path(self.atlas.basis, _mixture_at(modes))
             exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
@@ -121,7 +121,8 @@ class ReferenceBuilder:
         assert path.reference is not None
         if missed is not None and missed.length:
             missed = missed.take(sampler.rng.permutation(missed.length)[: draws.length])
-            modes = explore(sampler, self.atlas, missed.state[: sampler.plan.width])
+            starts = missed.state[: sampler.plan.width * (self.atlas.pieces < self.atlas.capacity)]
+            modes = explore(sampler, self.atlas, starts)
             missed = sampler.evaluate(path.from_model(missed).state, path).usable()
             added = [_seen_from(path, mode).shape for mode in modes if not mode.curved]
             if not added and missed.length:
@@ -131,7 +132,7 @@ class ReferenceBuilder:
             path = replace(path, reference=mixture_of(old.components + added, masses))
             draws = concatenate([draws, missed])
         path = _refitted(Frame(path, draws), grow=grow, passes=1)
-        modes = self.atlas.significant() if path.likelihood else []
+        modes = self.atlas.listed() if path.likelihood else []
         return _with_lost_modes(path, modes, leg.estimate().value)
 
     def _trial(
@@ -188,10 +189,11 @@ class ReferenceBuilder:
         return best
 
     def _would_leave_gaps(self, leg: Leg) -> bool:
-        """Many thin pieces of a ridge have gaps between them that chains seldom cross or count."""
+        """Thin pieces of a ridge, or of a crowd of modes, have gaps that chains seldom count."""
         assert leg.path.reference is not None
-        on_ridge = any(mode.curved for mode in self.atlas.significant())
-        return on_ridge and 2 * len(leg.path.reference.weights) > MAX_RIDGE_PIECES
+        atlas = self.atlas
+        spread = atlas.pieces >= atlas.capacity or any(mode.curved for mode in atlas.significant())
+        return spread and 2 * len(leg.path.reference.weights) > MAX_RIDGE_PIECES
 
     def _finished(self, leg: Leg | None) -> Leg | None:
         return self._trial(leg.path, None, self.ladder) if leg and self.ladder is not None else leg

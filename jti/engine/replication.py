@@ -29,7 +29,7 @@ COMPARED_DRAWS = 1024
 def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
     """Depends on the state alone, so a resumed run goes on as the unbroken one would."""
     leader = rounds_for(state.leader)
-    verdict, tolerance = judge_attempt(leader, leads=True), leader.options.tolerance
+    verdict, tolerance = judge_attempt(leader), leader.options.tolerance
     if verdict.problems:
         return verdict
     error, sharpen = state.leader.reading().std_error, partial(leader.reduce_error, tolerance)
@@ -72,7 +72,7 @@ def _replication(state: State, rounds_for: Callable[[Attempt], Rounds], reason: 
         hopeless = state.disagreements >= thresholds.MAX_REPLICATES
         return Verdict(pending, None if hopeless else partial(_begin_replicate, state))
     rounds = rounds_for(state.replicate)
-    verdict, tolerance = judge_attempt(rounds, leads=False), rounds.options.tolerance
+    verdict, tolerance = judge_attempt(rounds), rounds.options.tolerance
     if verdict.problems:
         return Verdict(pending + ([] if verdict.work else verdict.problems), verdict.work)
     # Twice the leader's error costs a quarter of its draws.
@@ -113,7 +113,8 @@ def _agree(leader: Attempt, rounds: Rounds) -> bool:
 
 def _begin_replicate(state: State) -> None:
     """Each disagreement shows that the search was too weak, and doubles it."""
-    state.replicate = Attempt(state.leader.normalized, effort=2.0 ** min(state.disagreements, 3))
+    effort = 2.0 ** min(state.disagreements, 3)
+    state.replicate = Attempt(state.leader.normalized, effort, abandoned=state.leader.abandoned)
 
 
 def _merge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:

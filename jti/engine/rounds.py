@@ -86,8 +86,8 @@ class Rounds:
             effort = self.options.search * attempt.effort
             widen_search(sampler, attempt.atlas, draws, tempered, effort)
         attempt.legs[PRIOR], attempt.witnesses = leg, walked.without_gradients()
-        if self.options.path == "both" and self._has_too_many_copies():
-            self.abandon_reference("a reference cannot hold every relabelling of every mode")
+        if self.options.path == "both" and self._has_too_many_modes():
+            self.abandon_reference("a reference cannot hold every copy of every mode")
 
     def start_reference_leg(self) -> None:
         assert self.attempt.prior_draws is not None
@@ -175,11 +175,15 @@ class Rounds:
         log_total += attempt.atlas.log_prior_mass if log_mass is None else log_mass
         return len(unreached(attempt.atlas.significant(), prior.tally.draws, log_total))
 
-    def _has_too_many_copies(self) -> bool:
+    def _has_too_many_modes(self) -> bool:
+        """Whether they cannot be listed, and the prior leg gets to the heavy ones by itself."""
         atlas = self.attempt.atlas
-        if self.model.exchangeable <= MAX_COPIED_LABELS or atlas is None:
+        if atlas is None:
             return False
-        return not 0 < len(atlas.significant()) <= FEW_MODES and not self.unreached_modes()
+        copied = self.model.exchangeable > MAX_COPIED_LABELS
+        copied = copied and not 0 < len(atlas.significant()) <= FEW_MODES
+        crowded = bool(atlas.modes) and not atlas.listed()
+        return (copied or crowded) and not self.unreached_modes()
 
     def _check_saturation(self, draws: Particles, path: Path) -> None:
         def terms_of(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -27,8 +27,7 @@ class Verdict(NamedTuple):
 PASSED = Verdict([], None)
 
 
-def judge_attempt(rounds: Rounds, *, leads: bool) -> Verdict:
-    """A replicate is held against the leader, and so not against its own prior leg."""
+def judge_attempt(rounds: Rounds) -> Verdict:
     attempt = rounds.attempt
     if attempt.faults:
         return Verdict(attempt.faults, None)
@@ -37,7 +36,7 @@ def judge_attempt(rounds: Rounds, *, leads: bool) -> Verdict:
     verdicts = [_coverage(rounds), *(_leg(rounds, name) for name in attempt.counted)]
     if attempt.counted == [PRIOR]:
         verdicts += [_floor(rounds), _reach(rounds)]
-    elif PRIOR in attempt.legs and leads:
+    elif PRIOR in attempt.legs:
         verdicts.append(_agreement(rounds))
     if attempt.atlas and not attempt.atlas.recaptured:
         verdicts.append(Verdict([problems.NOT_RECAPTURED], None))

@@ -22,8 +22,8 @@ class Prior:
     Args:
         log_prob: `log_prob(params, *args)`, a scalar.
         sample: `sample(key, *args)`, one exact draw.
-        normalized: Promises that `log_prob` integrates to 1 and matches `sample`. Otherwise the
-            match is tested, and the prior's mass is estimated and divided out.
+        normalized: Promises that `log_prob` integrates to 1. Otherwise the prior's mass is
+            estimated and divided out.
         report: `report(params, *args)`, what `Result.draws` holds in place of `params`.
         reported_log_prob: With `report`, the log density of what it returns. Only `reweight`
             needs it.

@@ -11,6 +11,7 @@ from jti.checks.thresholds import NEGLIGIBLE
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import capacity
 
+OUTSTANDING = 0.03  # a share of the mass that sets one mode apart from a crowd
 SAME_LEVEL = 0.1  # in log likelihood; copies of a mode under a symmetry differ by less
 
 
@@ -75,6 +76,14 @@ class Atlas:
     def significant(self) -> list[Mode]:
         floor = self.sure_log_mass - NEGLIGIBLE
         return [mode for mode in self.modes if mode.log_mass > floor]
+
+    def listed(self) -> list[Mode]:
+        """The modes for a reference. Of more than it can hold, tempering must carry the rest."""
+        if self.pieces < self.capacity:
+            return self.significant()
+        return [
+            mode for mode in self.modes if mode.log_mass > self.log_mass + math.log(OUTSTANDING)
+        ]
 
     @property
     def pieces(self) -> int:
