@@ -2,8 +2,8 @@
 
 python -m benchmarks.gallery [name ...]
 
-None has a known evidence. Where a model has symmetries, NUTS stays in one copy of the mode, so
-`copies` is added to its value.
+None has a known evidence. Where a mode has separate copies, NUTS is started in one, and
+the log of their number is added to its value.
 """
 
 import math
@@ -18,6 +18,8 @@ from numpyro import factor, plate, sample
 import jti
 from benchmarks.common import machine, print_header, print_row, timed
 from benchmarks.peers import USUAL_NUTS, nuts_bridge
+from jti.engine.options import Options
+from jti.engine.run import Run
 
 
 def batting(rng):
@@ -137,7 +139,12 @@ def main():
             jti.evidence, jax.random.key(0), model, throw=False, max_seconds=120
         )
         verdict = "" if result.reliable else f" ({result.problems[0].name})"
-        peer = nuts_bridge(model, USUAL_NUTS)
+        start = None
+        if copies > 1:
+            run = Run(jax.random.key(0), model, Options())
+            run.advance()
+            start = run.state.leader.atlas.heaviest.shape.mean
+        peer = nuts_bridge(model, USUAL_NUTS, start)
         (first, _), peer_seconds = timed(peer, 0)
         values = [f"{value + math.log(copies):.3f}" for value in (first, peer(1)[0])]
         ours = f"{result.log_evidence:.3f} ± {result.std_error:.3f}{verdict}"

@@ -69,7 +69,7 @@ def _nuts_chain(log_density, size, warmup, draws, key, start):
     return points, values, steps.sum() + warm.info.num_integration_steps.sum()
 
 
-def nuts_bridge(model, budget):
+def nuts_bridge(model, budget, start=None):
     """Four chains, then bridge sampling from a normal fitted to the first half of each."""
     size, sample, log_prior, log_likelihood = _unconstrained(model)
 
@@ -82,7 +82,9 @@ def nuts_bridge(model, budget):
             size,
             *budget,
             key,
-            jax.random.uniform(jax.random.fold_in(key, 9), (size,), minval=-2, maxval=2),
+            jax.random.uniform(jax.random.fold_in(key, 9), (size,), minval=-2, maxval=2)
+            if start is None
+            else start,
         )
     )
     evaluate = jax.jit(jax.vmap(log_density))

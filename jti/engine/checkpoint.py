@@ -20,6 +20,7 @@ from jti.engine.state import Attempt, State
 from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture
+from jti.references.seams import Seams
 from jti.references.warp import Conditionals, Margins, Warp
 from jti.results.result import RESULT_RECORDS
 from jti.runtime.particles import Particles
@@ -45,6 +46,7 @@ _RECORDS: dict[str, type] = {
     "mixture": Mixture,
     "gaussian": Gaussian,
     "warp": Warp,
+    "seams": Seams,
     "margins": Margins,
     "conditionals": Conditionals,
     **RESULT_RECORDS,

@@ -17,6 +17,7 @@ from jti.estimators.mixing import chance_of_drift, normal_scores, r_hat
 from jti.references import warp_fitting
 from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
+from jti.references.seams import fit_seams
 from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 from jti.tempering import tuning
@@ -132,24 +133,40 @@ def fit_frame(
     """New coordinates for `draws`, which are given in those of `path`. Only `rows` are fitted."""
     dense = sampler.basis(path).factor.ndim == 2
     if warped and can_warp(sampler):
-        plain = Path(path.basis, likelihood=path.likelihood)
-        if path.warp:
-            draws = sampler.evaluate(path.to_model(draws).state, plain)
-
-        def gradients_at(states: np.ndarray) -> np.ndarray:
-            gradients = sampler.evaluate(states, plain).gradients[:, :2]
-            return np.nan_to_num(gradients, posinf=0, neginf=0)
-
-        sound = np.isfinite(draws.log_prior) & np.isfinite(draws.gradients).all((1, 2))
-        some = draws.take(rows[sound[rows]][-_FITTED_DRAWS:])
-        warp, gain, driven = warp_fitting.fit_warp(
-            some.state.astype(float), some.gradients[:, :2], gradients_at, sampler.rng
-        )
-        path = plain
-        if gain > (_WORTHWHILE_NATS_WITH_DRIVERS if driven else _WORTHWHILE_NATS):
-            path = replace(plain, warp=warp)
-            sampler.start_compiling(*sampler.blank_chunk(path))
-            draws = sampler.evaluate(warp.inverse(draws.state)[0], path)
+        path, draws = _rewarped(sampler, path, draws, rows)
     usable = Frame(path, draws.take(rows).usable())
     basis = balanced_gaussian(usable.draws.state.astype(float), usable.scores, dense=dense)
     return Frame(replace(path, basis=basis), draws)
+
+
+def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) -> Frame:
+    """Moves the seams of any angles, and then fits a warp if one is worth compiling."""
+    states, plain = path.to_model(draws).state, Path(path.basis, likelihood=path.likelihood)
+    draws = sampler.evaluate(states, plain) if path.warp else draws
+
+    def sound(draws: Particles) -> Particles:
+        some = draws.take(rows[-_FITTED_DRAWS:]).usable()
+        return some.take(np.isfinite(some.gradients).all((1, 2)))
+
+    def gradients_at(states: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(sampler.evaluate(states, plain).gradients[:, :2], posinf=0, neginf=0)
+
+    some = sound(draws)
+    seams = fit_seams(
+        some.state, some.gradients[:, 0], lambda at: sampler.evaluate(at, plain).log_likelihood
+    )
+    if seams:
+        plain = replace(
+            plain, warp=warp_fitting.identity_warp(states.shape[1])._replace(seams=seams)
+        )
+        draws = sampler.evaluate(seams.inverse(states)[0], plain)
+        some = sound(draws)
+    warp, gain, driven = warp_fitting.fit_warp(
+        some.state.astype(float), some.gradients[:, :2], gradients_at, sampler.rng
+    )
+    if gain <= (_WORTHWHILE_NATS_WITH_DRIVERS if driven else _WORTHWHILE_NATS):
+        return Frame(plain, draws)
+    warp = warp._replace(seams=seams)
+    path = replace(plain, warp=warp)
+    sampler.start_compiling(*sampler.blank_chunk(path))
+    return Frame(path, sampler.evaluate(warp.inverse(states)[0], path))

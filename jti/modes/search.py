@@ -24,6 +24,7 @@ MAX_FAILED_FITS = 4
 MAX_RIDGE_POINTS = 16  # they serve only as starts for chains
 # About half of one in `cells` jumps lands on a given peak with the other coordinates fit to use.
 EVALUATIONS_PER_CELL = 12
+_SHORT_OF_THE_TOP = 2.0  # nats by which a climb along a ridge may stop short
 SMOOTH_JUMPS = 0.2  # the share of jumps that go to the coordinates that are not rugged
 ANNEALING_LENGTHS = (1, 1, 2, 4, 8)
 _POSTERIOR, _LIKELIHOOD = np.array([1.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0])
@@ -113,12 +114,16 @@ def _anneal_until_recaptured(
     for attempt, length in enumerate(ANNEALING_LENGTHS):
         depth = max(atlas.optima) - float(np.median(list(atlas.optima)))
         ends = anneal_coordinates(sampler, atlas.scale, jump_odds, depth, math.ceil(steps * length))
-        before = atlas.log_mass
+        highest, mass = max(mode.height for mode in atlas.modes), atlas.sure_log_mass
         heights = _explore(sampler, atlas, ends)[1].log_posterior
-        top = atlas.heaviest
+        # Points on a ridge add up without end, so for them only a greater height is news.
+        news = heights.max() > highest + 1 or atlas.sure_log_mass > max(
+            mass + 0.1, atlas.log_mass - 2
+        )
         # Among many peaks of like mass, no one need be found again.
-        again = (heights > top.height - 0.5).sum() >= RECAPTURES or top.log_mass < before - 2
-        atlas.recaptured = bool(again and atlas.log_mass < before + 0.1)
+        top = atlas.heaviest
+        again = (heights > top.height - _SHORT_OF_THE_TOP).sum() >= RECAPTURES
+        atlas.recaptured = bool(not news and (again or top.log_mass < atlas.log_mass - 2))
         if attempt > 0 and atlas.recaptured:
             break
     return True

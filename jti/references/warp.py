@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jti.references.seams import Seams
+
 _MAX_LOG_PRECISION = 120.0  # keeps the far tail of a reference finite in single precision
 
 
@@ -50,7 +52,7 @@ class Conditionals(NamedTuple):
 
 
 class Warp(NamedTuple):
-    """From nearly Gaussian coordinates to the model's: margins, conditionals, a basis, gains."""
+    """From nearly Gaussian coordinates to the model's, through each field in turn."""
 
     margins: Margins
     conditionals: Conditionals
@@ -58,6 +60,7 @@ class Warp(NamedTuple):
     factor: np.ndarray
     whitener: np.ndarray
     log_volume: np.ndarray
+    seams: Seams | None = None
 
     def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The model's state, and the log Jacobian of this map."""
@@ -65,15 +68,18 @@ class Warp(NamedTuple):
         location, log_scale, log_gain = self.conditionals(values, xp)
         centred = self.centre + (location + xp.exp(log_scale) * values) @ self.factor.T
         log_jacobian = self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
-        return centred * xp.exp(-log_gain), log_jacobian
+        state = centred * xp.exp(-log_gain)
+        state, turning = self.seams.forward(state, xp) if self.seams else (state, 0)
+        return state, log_jacobian + turning
 
     def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The warped coordinates, and the log Jacobian of `forward` there."""
         with np.errstate(over="ignore", invalid="ignore"):  # a vague prior's draws can overflow
+            state, turning = self.seams.inverse(state) if self.seams else (state, 0)
             # A driver with a gain is neither rotated nor multiplied, so it can be read off first.
             log_gain = self.conditionals((state - self.centre) @ self.whitener.T)[2]
             white = (state * np.exp(log_gain) - self.centre) @ self.whitener.T
             location, log_scale, _ = self.conditionals(white)
             normal = self.margins.inverse((white - location) * np.exp(-log_scale))
             log_slopes = self.margins.forward(normal)[1]
-            return normal, self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
+            return normal, turning + self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)

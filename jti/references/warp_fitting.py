@@ -72,6 +72,13 @@ def fit_warp(
     return warps[best], fits[best] - _mean_log_density(states, np.zeros(1)), best > 0
 
 
+def identity_warp(size: int) -> Warp:
+    zeros, ones, axes = np.zeros(size), np.ones(size), np.eye(size)
+    return Warp(
+        Margins(zeros, ones, zeros, ones), _identity(size, 0), zeros, axes, axes, np.zeros(())
+    )
+
+
 def _axes(states: np.ndarray) -> Gaussian:
     centre, scale = _location_and_scale(states)
     return Gaussian(centre, np.diag(scale))

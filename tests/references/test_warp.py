@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 
 from benchmarks.problems import normal
+from jti.references.seams import fit_seams
 from jti.references.warp_fitting import fit_warp
 
 SEEN = np.random.default_rng(0).normal(size=12)
@@ -60,3 +62,22 @@ def test_the_inverse_and_the_jacobian_match_the_map():
         back, again = warp.inverse(state)
         np.testing.assert_allclose(back, point, atol=1e-8)
         assert again == pytest.approx(log_jacobian)
+
+
+@pytest.mark.parametrize("normal_prior", [True, False])
+def test_a_band_that_winds_round_two_angles_is_joined_up(normal_prior):
+    rng, law = np.random.default_rng(0), stats.norm if normal_prior else stats.logistic
+    first, other = rng.random(1024), rng.random(1024)
+    states = law.ppf(np.column_stack([first, (rng.normal(0, 0.02, 1024) - first) % 1, other]))
+
+    def log_likelihood(states):
+        angles = 2 * np.pi * law.cdf(states)
+        return 60 * np.cos(angles[:, 0] + angles[:, 1]) + 1e-3 * states[:, 2]
+
+    seams = fit_seams(states, -states if normal_prior else -np.tanh(states / 2), log_likelihood)
+    assert seams.members.sum(0).tolist() == [1, 1, 0]
+    turned, log_jacobian = seams.inverse(states)
+    assert law.cdf(turned).std(0).min() == pytest.approx(0.02, rel=0.1)
+    np.testing.assert_allclose(seams.forward(turned)[0], states, atol=1e-8)
+    matrix = jax.jacfwd(lambda point: seams.forward(point, jnp)[0])(turned[0])
+    assert log_jacobian[0] == pytest.approx(np.linalg.slogdet(matrix)[1])
