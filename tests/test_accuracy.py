@@ -25,17 +25,20 @@ def test_regular_problems(name, problem, key, assert_right):
 
 
 @pytest.mark.parametrize("name", [*HARD, *HELD_OUT])
+@pytest.mark.slow
 def test_hard_models(name, problem, key, assert_right):
     case = problem(name)
     assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
 
 
+@pytest.mark.slow
 def test_cox_process(problem, key, assert_right):
     case = problem("cox process")
     assert_right(jti.evidence(key, case.model, tolerance=0.1), case.truth, case.truth_error, 0.3)
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_random_models(seed, key, assert_right):
     case = problems.random_model(seed)
     assert_right(jti.evidence(key, case.model), case.truth)
@@ -50,6 +53,7 @@ def test_random_models(seed, key, assert_right):
         ("labels", "random_walk"),
     ],
 )
+@pytest.mark.slow
 def test_other_kernels(name, kernel, problem, key, assert_right):
     case = problem(name)
     for path in ("both", "prior"):
@@ -66,6 +70,7 @@ def test_a_mode_in_the_shadow_of_a_wider_one(key, assert_right):
 
 
 @pytest.mark.parametrize(("mass", "width"), [(2.950595, 0.01), (0.3, 0.02), (0.05, 0.003)])
+@pytest.mark.slow
 def test_a_spike_and_its_base_are_both_kept_whatever_the_seed(mass, width, assert_right):
     case = problems.bumps(10, 1, [1, mass], [0, 0], [0.5, width])
     for seed in range(40):
@@ -125,6 +130,7 @@ def test_a_short_budget_raises_or_stays_honest(name, budget, problem, key, asser
         assert_right(result, case.truth)
 
 
+@pytest.mark.slow
 def test_a_narrow_mode_beside_a_wide_one_is_found_whatever_the_seed(assert_right):
     case = random_model(110)  # one mode's basin holds 5e-6 of the prior
     for seed in range(6):

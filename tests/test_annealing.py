@@ -18,6 +18,7 @@ def rastrigin(x, centre):
 RASTRIGIN = jti.Model(dist.Uniform(-5.12, 5.12).expand([10]), rastrigin, (CENTRE,))
 
 
+@pytest.mark.slow
 def test_rastrigin_in_ten_dimensions():
     runs = [jti.anneal(jax.random.key(seed), RASTRIGIN) for seed in range(100, 120)]
     assert sum(np.allclose(run.state, CENTRE, atol=1e-4) for run in runs) >= 19

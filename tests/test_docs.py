@@ -46,6 +46,7 @@ def test_the_readmes_command_prints_both_evidences(capsys):
     assert float(printed["hierarchical"]) == pytest.approx(-31.2157, abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_pines_repel_and_gamma_one_is_the_poisson_fit(public, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["", str(public("swedish_pines.csv"))])
     runpy.run_path(str(ROOT / "examples" / "swedish_pines.py"))
@@ -63,6 +64,7 @@ def test_the_reference_covers_every_public_name():
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_a_notebook_runs_and_draws(path, monkeypatch):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

@@ -43,6 +43,7 @@ def assert_matches(polygons, expected):
 
 
 @pytest.mark.parametrize("seed", [200, 201])
+@pytest.mark.slow
 def test_a_generated_town(seed, key):
     raster, built, _ = town(seed, plots=3)
     footprints = find_footprints(key, raster)
@@ -50,6 +51,7 @@ def test_a_generated_town(seed, key):
     assert shapely.MultiPolygon(footprints.polygons).is_valid  # so none overlap
 
 
+@pytest.mark.slow
 def test_delft(public, key):
     footprints = find_footprints(key, read_raster(public("delft/dsm_50cm.asc")))
     built = read_raster(public("delft/lidar_class_50cm.asc")).values == 6

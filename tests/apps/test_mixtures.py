@@ -48,6 +48,7 @@ def enumerated(points, k):
     return special.logsumexp(terms) + special.gammaln(k) - special.gammaln(k + len(points))
 
 
+@pytest.mark.slow
 def test_two_dimensions_match_enumeration_and_share_a_compilation(key, assert_right, compilations):
     points = np.array([[-4.0, 1], [-3.5, 1.5], [4, -2], [0, 5]])
     priors = {"mean": dist.Normal(0, 3), "variance": dist.InverseGamma(3.0, 2.0)}

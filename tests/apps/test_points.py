@@ -55,6 +55,7 @@ def test_a_marked_inhomogeneous_poisson_constant(marks, mean_factor, key, assert
 
 
 @pytest.mark.parametrize(("rate", "beta"), [(0.3, 0.5), (0.8, 20.0)])
+@pytest.mark.slow
 def test_hard_rods_match_tonks(rate, beta, key, assert_right):
     length, counts = 20, np.arange(21)
     free = length - np.maximum(counts - 1, 0)

@@ -76,6 +76,7 @@ def test_any_fitted_start_leaves_the_evidence_unchanged(key, assert_right):
 @pytest.mark.parametrize(
     ("sizes", "k"), [((3, 3, 3), 2), ((3, 3, 3, 3), 2), ((5, 1), 2), ((3, 3), 5), ((2, 2, 2, 2), 3)]
 )
+@pytest.mark.slow
 def test_equal_partitions_and_small_or_empty_populations_are_counted(sizes, k, assert_right):
     dosages = np.kron(2 * np.eye(len(sizes)), np.ones(20))
     genotypes = Genotypes.from_dosages(np.repeat(dosages, sizes, 0))
@@ -84,12 +85,14 @@ def test_equal_partitions_and_small_or_empty_populations_are_counted(sizes, k, a
         assert_right(result, exact_log_evidence(genotypes, k))
 
 
+@pytest.mark.slow
 def test_the_search_ends_in_one_partition_of_the_cattle_from_any_seed(public):
     genotypes = read_genotypes(public("genotypes/microbov.str"))
     bounds = [find_rivals(np.random.default_rng(seed), genotypes, 6, 1.0).floor for seed in (1, 2)]
     assert np.ptp(bounds) < 1
 
 
+@pytest.mark.slow
 def test_the_true_k_wins_and_its_members_are_found(key):
     genotypes, origins = simulate(60, 100, 3)
     found = sweep(key, genotypes, range(1, 5))
@@ -98,6 +101,7 @@ def test_the_true_k_wins_and_its_members_are_found(key):
     assert len(set(zip(assigned, origins))) == 3
 
 
+@pytest.mark.slow
 def test_many_snps_leave_one_partition_and_its_relabellings(key, assert_right):
     genotypes, origins = simulate(500, 1000, 3)
     ones = np.eye(3)[origins].T @ genotypes.alleles.sum(2)
@@ -106,11 +110,13 @@ def test_many_snps_leave_one_partition_and_its_relabellings(key, assert_right):
     assert_right(sweep(key, genotypes, [3]).comparison.results[3], truth)
 
 
+@pytest.mark.slow
 def test_the_cats_agree_with_mavericks_long_run(public, key, assert_right):
     genotypes = read_genotypes(public("genotypes/nancycats.str"))
     assert_right(sweep(key, genotypes, [2]).comparison.results[2], -7848.55, 0.04, within=0.28)
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes_to_the_same_table(tmp_path, python):
     pytest.importorskip("matplotlib")
     data = tmp_path / "data.txt"

@@ -32,6 +32,7 @@ def answer(process):
     return json.loads(process.communicate(timeout=300)[0].splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_several_devices_and_hosts_agree_with_one(python, monkeypatch):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
