@@ -11,6 +11,8 @@ import pytest
 import jti
 from benchmarks.problems import gaussian
 from jti.engine.checkpoint import Checkpoint
+from jti.engine.options import Options
+from jti.engine.run import Run
 from jti.support import storage
 
 CASE = gaussian(2)
@@ -186,3 +188,15 @@ def test_a_checkpoint_of_format_1_is_judged_by_todays_checks(key, tmp_path):
     unchecked = jti.evidence(key, CASE.model, checkpoint=path, max_evaluations=1, throw=False)
     assert not unchecked.reliable
     assert "replicate agrees" in jti.evidence(key, CASE.model, checkpoint=path).notes[0]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the checkpoint was made on a CPU")
+def test_a_run_of_format_1_that_fails_todays_checks_starts_again(key, tmp_path, assert_right):
+    run = Run(key, CASE.model, Options())
+    Checkpoint(shutil.copy(FIXTURES / "checkpoint_v1.npz", tmp_path), run)
+    old = run.state.leader
+    old.leading.tally.draws.state[512:] += 1
+    while run.advance():
+        pass
+    assert run.state.leader is not old
+    assert_right(run.result(), CASE.truth)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from jti.cli import footprints, structure
+
+STOPPED = 130
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -24,4 +27,12 @@ def main(arguments: list[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         print(f"jti: stopped. {given['when_stopped']}", file=sys.stderr)
-        return 130
+        return STOPPED
+
+
+def command() -> int:
+    """`main` as a process. After Ctrl-C, Python would wait for any compiled call under way."""
+    if (status := main()) == STOPPED:
+        sys.stdout.flush()
+        os._exit(status)
+    return status

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from jti.engine.state import Attempt, State
+from jti.engine.state import INHERITED, Attempt, State
 from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture
@@ -46,5 +46,4 @@ def state_from_format_1(old: dict[str, Any], basis: Gaussian) -> State:
         abandoned=old["abandoned"],
         failed_draws=sum(int(note.split()[0]) for note in old["notes"]),
     )
-    doubt = "it began under an earlier version's checks"
-    return State(leader, doubt=doubt, history=old["history"], seconds=old["seconds"])
+    return State(leader, doubt=INHERITED, history=old["history"], seconds=old["seconds"])

@@ -10,7 +10,7 @@ import numpy as np
 
 from jti.checks import problems, thresholds
 from jti.engine.rounds import Rounds
-from jti.engine.state import PRIOR, REFERENCE, Attempt, State
+from jti.engine.state import INHERITED, PRIOR, REFERENCE, Attempt, State
 from jti.engine.verdict import (
     PASSED,
     Verdict,
@@ -31,6 +31,8 @@ def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
     leader = rounds_for(state.leader)
     verdict, tolerance = judge_attempt(leader), leader.options.tolerance
     if verdict.problems:
+        if state.doubt == INHERITED and REFERENCE in state.leader.legs:
+            return Verdict(verdict.problems, partial(_start_again, state))
         return verdict
     error, sharpen = state.leader.reading().std_error, partial(leader.reduce_error, tolerance)
     if error > max(tolerance, thresholds.MAX_UNFINISHED_ERROR):
@@ -109,6 +111,11 @@ def _agree(leader: Attempt, rounds: Rounds) -> bool:
         return False
     columns = np.stack([rounds.parameters.columns(part.state).values for part in draws], 1)
     return bool(r_hat(normal_scores(columns)).max() <= thresholds.MAX_R_HAT)
+
+
+def _start_again(state: State) -> None:
+    """An earlier version's modes may lie in a neck, where no more sampling would mend them."""
+    state.leader, state.replicate, state.doubt = Attempt(state.leader.normalized), None, ""
 
 
 def _begin_replicate(state: State) -> None:

@@ -15,6 +15,7 @@ from jti.support.trees import concatenate
 from jti.tempering.leg import Leg
 
 PRIOR, REFERENCE, MASS = "prior", "reference", "prior mass"
+INHERITED = "it began under an earlier version's checks"
 
 
 class Reading(NamedTuple):
