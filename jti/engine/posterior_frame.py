@@ -135,7 +135,13 @@ def fit_frame(
     if warped and can_warp(sampler):
         path, draws = _rewarped(sampler, path, draws, rows)
     usable = Frame(path, draws.take(rows).usable())
-    basis = balanced_gaussian(usable.draws.state.astype(float), usable.scores, dense=dense)
+    points, old = usable.draws.state.astype(float), sampler.basis(path)
+    if dense and len(points) < 2 * len(old.mean):  # too few to fit correlations afresh
+        axes = Gaussian(0 * old.mean, np.eye(len(old.mean))) if path.warp else old
+        along = balanced_gaussian(axes.whiten(points), usable.scores @ axes.factor, dense=False)
+        basis = Gaussian(axes.mean + axes.factor @ along.mean, axes.factor * along.factor)
+    else:
+        basis = balanced_gaussian(points, usable.scores, dense=dense)
     return Frame(replace(path, basis=basis), draws)
 
 

@@ -28,6 +28,7 @@ MAX_FITS = 12
 MAX_SPLIT_SIZE = 40  # in more dimensions, halving a component gains too little
 MAX_RIDGE_PIECES = 4
 PROMISING_RUNGS = 4
+LARGE_SIZE = FIRST_DRAWS // 4
 GOOD_BARRIER, FAIR_BARRIER = 0.3, 1.5
 LOST_MODE_NATS = 6.0  # a lighter mode than this is left to the heavy tails
 
@@ -49,15 +50,17 @@ class ReferenceBuilder:
         if prior_leg and self.sampler.density.normalized:  # a neck can hold many points on ridges
             floor = prior_leg.estimate().value - NEGLIGIBLE
             modes = [mode for mode in modes if not mode.curved or mode.log_mass > floor]
+        # In many dimensions a Laplace fit knows more of the correlations than a frame's draws do.
+        large = self.sampler.density.size > LARGE_SIZE
         ridges = [mode.log_mass for mode in modes if mode.curved]
         if modes and max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
             path = Path(self.atlas.basis, _mixture_at(modes))
             exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
-            if np.isfinite(log_weights).any() and _is_promising(log_weights):
+            if np.isfinite(log_weights).any() and (large or _is_promising(log_weights)):
                 at_modes = self._best_from(path, exact)
         # Without a warp, a frame would offer nothing that refitting has not tried.
-        enough = MAX_PLAIN_BARRIER if can_warp(self.sampler) else math.inf
+        enough = MAX_PLAIN_BARRIER if can_warp(self.sampler) and not large else math.inf
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
         frame = find_frame(
@@ -171,7 +174,7 @@ class ReferenceBuilder:
             if not misses:
                 nearly_done = leg.estimate().std_error < 1.7 * self.tolerance
                 if barrier < GOOD_BARRIER or (
-                    nearly_done and (barrier < FAIR_BARRIER or size > FIRST_DRAWS // 4)
+                    nearly_done and (barrier < FAIR_BARRIER or size > LARGE_SIZE)
                 ):
                     break
                 patience = 3 if splittable and barrier > FAIR_BARRIER else 1

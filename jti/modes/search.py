@@ -43,7 +43,7 @@ def begin_search(sampler: Sampler, prior_draws: Particles, effort: float) -> Atl
     if not sampler.density.normalized:
         atlas.log_prior_mass = float(np.median(usable.log_prior) + np.log(10 * scale).sum())
     explore(sampler, atlas, usable.state[: _climbs(sampler, effort)], first=True)
-    if atlas.modes:
+    if atlas.modes and not atlas.heaviest.curved:
         atlas.basis = shared_basis(sampler, atlas.heaviest)
     return atlas
 

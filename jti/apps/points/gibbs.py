@@ -22,7 +22,7 @@ from jti.apps.points.patterns import (
     poisson_pattern,
     poisson_prior,
 )
-from jti.model.distributions import require_proper
+from jti.model.families import require_proper
 from jti.support.validation import require_positive
 
 MAX_CAPACITY = 4096
