@@ -11,6 +11,7 @@ import numpy as np
 
 import jti
 from benchmarks.common import machine, print_header, print_row
+from benchmarks.hierarchies import random_hierarchy
 from benchmarks.problems import PROBLEMS, MissingData, random_model
 
 NAMES = [
@@ -35,15 +36,17 @@ NAMES = [
     "shells 10",
     "galaxies 3 pooled",
     "random models",
+    "random hierarchies",
 ]
+GENERATORS = {"random models": random_model, "random hierarchies": random_hierarchy}
 
 
 def study(name, seeds, **options):
     """A row for each seed: error, combined standard error, reliable, evaluations."""
-    fixed = None if name == "random models" else PROBLEMS[name]()
+    fixed = None if name in GENERATORS else PROBLEMS[name]()
     rows = []
     for seed in seeds:
-        problem = fixed or random_model(seed)
+        problem = fixed or GENERATORS[name](seed)
         key = jax.random.fold_in(jax.random.key(seed), sum(name.encode()))
         result = jti.evidence(key, problem.model, throw=False, **options)
         error = np.hypot(result.std_error, problem.truth_error)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from jti.checks.thresholds import UNREACHED_SHARE
+from jti.checks.thresholds import ABOVE_BULK, ABOVE_LARGEST, UNREACHED_SHARE
 from jti.modes.atlas import Mode
 from jti.runtime.particles import Particles
 from jti.tempering.leg import Leg
@@ -19,7 +19,8 @@ def stranded(leg: Leg, witnesses: Particles) -> np.ndarray:
     own = leg.tally.integrand[-1, -256:]
     # A few chains that strayed into a missed mode must not make it look covered.
     middle, high = np.quantile(own, [0.5, 0.95])
-    return ~(log_weights <= min(own.max() + 2, high + 3 * (high - middle) + 3))
+    limit = min(own.max() + ABOVE_LARGEST, high + ABOVE_BULK * (high - middle + 1))
+    return ~(log_weights <= limit)
 
 
 def importance_floor(leg: Leg) -> float:

@@ -16,10 +16,9 @@ import jax
 import numpy as np
 from scipy.special import ndtri
 
+from jti.checks.thresholds import MAX_SATURATION_ERROR
 from jti.support.errors import ModelError
 
-# The error in log Z that saturation may cause: a fifth of the default tolerance.
-MAX_ERROR = 0.01
 # A value counts as saturated if it ignores a step of this many posterior standard deviations,
 _STEP = 0.1
 # or this share of the coordinate, if that is less.
@@ -75,7 +74,7 @@ def check_saturation(states: np.ndarray, evaluate: Evaluate, report: Report) -> 
         for line, saturated in zip(batch, _all_saturated(report, ends)):
             if saturated and (wall := _wall(line, near, report)):
                 errors[line.coordinate, line.sign] = _error(line, wall, evaluate), line, wall
-    if sum(error for error, *_ in errors.values()) > MAX_ERROR:
+    if sum(error for error, *_ in errors.values()) > MAX_SATURATION_ERROR:
         _, line, wall = max(errors.values(), key=lambda found: found[0])
         raise ModelError(_message(line, wall, report))
 

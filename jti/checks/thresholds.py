@@ -29,6 +29,9 @@ POWERLESS_ERROR = 2 * CHECK_ERROR  # a prior leg this rough could not have shown
 MAX_UNFINISHED_ERROR = 0.1  # with more, a run that the budget ends was compared too loosely
 MAX_MISSED_SHARE = 0.05  # of independent draws, where the reference leg never goes
 HARMLESS_MISSED_SHARE = 0.01  # one slow chain in a far tail strands as many, whatever the reference
+# A draw is missed if its log weight passes the leg's own largest by the first of these, or their
+# 95th percentile by the second, both in nats and in multiples of its distance from their median.
+ABOVE_LARGEST, ABOVE_BULK = 2.0, 3.0
 CONVINCING_ROUND_TRIPS = 1000  # after which a prior leg that is high outranks the reference leg
 CONVINCING_SWEEPS = 1024
 UNREACHED_SHARE = math.exp(-4)  # the most that a mode may hold if no chain comes near its height
@@ -42,6 +45,7 @@ RECAPTURES = 3  # chains of a fresh search that must end in the heaviest mode
 # The model.
 PRIOR_DRIFT = 6.0  # in standard errors, over two moments of every coordinate
 FAR_FROM_POSTERIOR = 15.0  # in nats of likelihood; a failure beyond it cuts off under a millionth
+MAX_SATURATION_ERROR = 0.01  # in log Z, a fifth of the default tolerance
 MAX_DENSITY_ERROR = 0.01  # in nats; an adaptive solver differs by less from one program to another
 # Under an improper prior. A proper posterior's middle four fifths spans far fewer than 9 decades.
 MAX_LOG_RANGE = 20.0
