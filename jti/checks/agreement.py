@@ -6,21 +6,25 @@ import math
 
 import numpy as np
 
-from jti.checks.thresholds import ABOVE_BULK, ABOVE_LARGEST, UNREACHED_SHARE
+from jti.checks.thresholds import ABOVE_BULK, ABOVE_LARGEST, NEGLIGIBLE, UNREACHED_SHARE
 from jti.modes.atlas import Mode
 from jti.runtime.particles import Particles
 from jti.tempering.leg import Leg
 
 
-def stranded(leg: Leg, witnesses: Particles) -> np.ndarray:
-    """Which posterior draws, in the model's coordinates, lie where a reference leg never goes."""
+def stranded(leg: Leg, witnesses: Particles, log_prior_mass: float) -> np.ndarray:
+    """Which posterior draws, in the model's coordinates, lie where a reference leg never goes.
+
+    A region's mass is at most its likelihood, so a chain left behind in a poor one is passed over.
+    """
     with np.errstate(all="ignore"):
         log_weights = leg.path.log_weights(leg.path.from_model(witnesses))
     own = leg.tally.integrand[-1, -256:]
     # A few chains that strayed into a missed mode must not make it look covered.
     middle, high = np.quantile(own, [0.5, 0.95])
     limit = min(own.max() + ABOVE_LARGEST, high + ABOVE_BULK * (high - middle + 1))
-    return ~(log_weights <= limit)
+    matters = witnesses.log_likelihood + log_prior_mass > leg.estimate().value - NEGLIGIBLE
+    return matters & ~(log_weights <= limit)
 
 
 def importance_floor(leg: Leg) -> float:

@@ -151,7 +151,9 @@ class ReferenceBuilder:
         return leg
 
     def _missed(self, leg: Leg) -> Particles | None:
-        return self.witnesses and self.witnesses.take(stranded(leg, self.witnesses))
+        return self.witnesses and self.witnesses.take(
+            stranded(leg, self.witnesses, self.atlas.log_prior_mass)
+        )
 
     def _score(self, leg: Leg) -> tuple[bool, float]:
         missed = self._missed(leg)

@@ -55,7 +55,8 @@ def missed_by(attempt: Attempt, witnesses: Particles) -> np.ndarray:
     """Which `witnesses` lie where a leading reference leg never goes."""
     if REFERENCE not in attempt.counted:
         return np.zeros(witnesses.length, bool)
-    return stranded(attempt.legs[REFERENCE], witnesses)
+    assert attempt.log_prior_mass is not None
+    return stranded(attempt.legs[REFERENCE], witnesses, attempt.log_prior_mass)
 
 
 def tolerable_share(attempt: Attempt) -> float:

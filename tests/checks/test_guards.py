@@ -262,3 +262,9 @@ def test_a_constant_in_the_prior_hides_no_mode(constant, key, assert_right):
         (*case.model.args, constant),
     )
     assert_right(jti.evidence(key, model), case.truth)
+
+
+def test_witnesses_of_negligible_likelihood_call_for_no_repair():
+    run = finished(PLAIN)
+    run.state.leader.witnesses.terms[:, :2] += [70, -40]
+    assert run.result().reliable
