@@ -58,7 +58,7 @@ def location_and_scale(params, y):
     return normal(y, params["mean"], params["sigma"]).sum() - jnp.log(params["sigma"])
 
 
-@pytest.mark.parametrize(("shift", "unit"), [(0, 1), (3e6, 1e4), (0, 1e-5)])
+@pytest.mark.parametrize(("shift", "unit"), [(0, 1), (3e6, 1e4), (2000, 1), (0, 1e-5)])
 def test_flat_priors_in_any_units(shift, unit, key, assert_right):
     y = shift + unit * SLEEP
     model = jti.Model({"mean": REAL, "sigma": POSITIVE}, location_and_scale, (y,))

@@ -22,7 +22,6 @@ from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
 from jti.model.definition import Model
 from jti.model.density import Data
 from jti.modes.search import explore, widen_search
-from jti.references.fitting import mixture_of
 from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 from jti.tempering.leg import Leg, restarted, retune, start_leg
@@ -56,15 +55,12 @@ class Rounds:
         sampler, attempt = self.sampler, self.attempt
         compile_ahead(sampler, ranking=self.options.path == "both")
         count = max(PRIOR_DRAWS, sampler.population)
-        found = survey(sampler, self.model, count, self.options.search * attempt.effort)
+        effort = self.options.search * attempt.effort
+        found = survey(sampler, self.model, count, effort, improper=bool(self.options.improper))
         if found.atlas:
             check_sample_matches_log_prob(
                 sampler, found.draws.take(slice(count)), found.atlas.basis
             )
-        if self.options.improper and found.atlas and found.atlas.modes:
-            around = mixture_of([found.atlas.heaviest.shape], np.ones(1))
-            nearby = sampler.draw_base(Path(found.atlas.basis, around), sampler.population)
-            check_tails_fall(sampler, nearby, self.options.improper)
         if found.atlas and self.given_draws:
             start = np.median(found.draws.usable().state, 0)
             attempt.given_states = states_at(sampler, self.given_draws, start)

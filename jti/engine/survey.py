@@ -61,10 +61,14 @@ def compile_ahead(sampler: Sampler, *, ranking: bool) -> None:
     sampler.compile_ahead(*programs)
 
 
-def survey(sampler: Sampler, model: Model, count: int, effort: float) -> Survey:
+def survey(
+    sampler: Sampler, model: Model, count: int, effort: float, *, improper: bool = False
+) -> Survey:
     """Checks the model on `count` prior draws, and makes the first climbs."""
     draws, raw = checked_prior_draws(sampler, model, count)
-    atlas = begin_search(sampler, draws, effort) if sampler.density.continuous else None
+    atlas = None
+    if sampler.density.continuous:
+        atlas = begin_search(sampler, draws, effort, improper=improper)
     sound = draws
     if atlas and atlas.modes:
         sound = concatenate([draws, sampler.evaluate(atlas.heaviest.shape.mean[np.newaxis])])

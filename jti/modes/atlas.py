@@ -50,6 +50,7 @@ class Atlas:
     starts: int = 0
     # A state at each separate optimum, however light, by its log likelihood.
     optima: dict[float, np.ndarray] = field(default_factory=dict)
+    widest: float = 2.0  # in prior scales, for a mode's flat directions
     concave: bool = False  # whether the log density was so along every chord between prior draws
     recaptured: bool = True  # false if fresh searches of a rugged surface never agreed
 

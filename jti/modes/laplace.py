@@ -58,7 +58,7 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
                 curvature = np.sqrt((_diagonal_products(sampler, shape) ** 2).mean(0))
                 factor, in_prior_units = shape.factor, shape.factor / scale
             # A flat direction is no wider than the prior allows.
-            curvature = np.maximum(np.abs(curvature), (in_prior_units / 2) ** 2)
+            curvature = np.maximum(np.abs(curvature), (in_prior_units / atlas.widest) ** 2)
             factor = factor / np.sqrt(curvature)
             gradient = sampler.evaluate(shape.mean[None]).gradients[0, :2].sum(0)
             line = sampler.evaluate(

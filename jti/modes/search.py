@@ -17,6 +17,7 @@ from jti.references.gaussian import Gaussian, robust_scale
 from jti.runtime.particles import Particles
 from jti.tempering.sampler import ALWAYS_DENSE, PRIOR_PATH, Sampler
 
+WIDEST_IF_IMPROPER = 1e12  # a stand-in's scale says nothing of the data's units
 CHORD_ENDS = 512
 MAX_SEARCHES = 12
 BARREN_SEARCHES = 3
@@ -31,12 +32,16 @@ _POSTERIOR, _LIKELIHOOD = np.array([1.0, 1.0, 0.0]), np.array([0.0, 1.0, 0.0])
 _ALONG_CHORD = np.array([0.02, 0.1, 0.3, 0.6])[:, None, None]
 
 
-def begin_search(sampler: Sampler, prior_draws: Particles, effort: float) -> Atlas:
+def begin_search(
+    sampler: Sampler, prior_draws: Particles, effort: float, *, improper: bool
+) -> Atlas:
     """Climbs from a few prior draws, and takes the basis from the heaviest mode."""
     usable, size = prior_draws.usable(), sampler.density.size
     scale = robust_scale(usable.state[:512].astype(float))[1]
     scale = np.where(scale > 0, scale, 1.0)
     atlas = Atlas(scale, sampler.basis(PRIOR_PATH))
+    if improper:
+        atlas.widest = WIDEST_IF_IMPROPER
     # A Gaussian's peak is half a nat a dimension above its draws.
     atlas.densest_prior = float(np.quantile(usable.log_prior, 0.999)) + 2 * size + 10
     atlas.concave = sampler.plan.uses_gradients and _is_concave(usable.take(slice(CHORD_ENDS)))
