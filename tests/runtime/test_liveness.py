@@ -1,6 +1,7 @@
 """A run never hangs, can be stopped, and leaves the process as it found it."""
 
 import _thread
+import signal
 import threading
 
 import jax
@@ -71,7 +72,10 @@ def test_max_seconds_ends_a_call_that_does_not_return(stuck, key, capsys):
     assert capsys.readouterr().err.startswith("jti: compiling")
 
 
-def test_ctrl_c_ends_a_call_that_does_not_return(stuck, key):
+def test_ctrl_c_ends_a_call_that_does_not_return(stuck, key, request):
+    # A shell starts a background job with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     model, entered = stuck
     threading.Thread(target=lambda: entered.wait(60) and _thread.interrupt_main()).start()
     with pytest.raises(KeyboardInterrupt):
