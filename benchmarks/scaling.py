@@ -20,8 +20,8 @@ from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.runtime.blas import single_threaded_blas
 from jti.tempering.sampler import PRIOR_PATH
-from jti.tempering.tuning import choose_num_steps, first_step_size, fit_metric
-from jti.tempering.walk import move_population
+from jti.tempering.tuning import choose_num_steps
+from jti.tempering.walk import Walker, move_population
 
 SIZES = {
     "rungs": (102, 1024),
@@ -43,14 +43,11 @@ def seconds_per_step(model, ladder=None, sweeps=64):
 def seconds_per_untuned_step(model):
     """The same without the warm-up, which takes minutes at these sizes."""
     sampler = Run(jax.random.key(0), model, Options()).sampler
-    particles = sampler.draw_base(PRIOR_PATH, sampler.population)
-    step_size, metric = (
-        first_step_size(sampler),
-        fit_metric(sampler, PRIOR_PATH, 0.0, particles, None),
-    )
-    arguments = sampler, PRIOR_PATH, 1e-9, particles, step_size, metric
+    walker = Walker(sampler, PRIOR_PATH, sampler.draw_base(PRIOR_PATH, sampler.population))
+    walker.go_to(0.0)
+    arguments = sampler, PRIOR_PATH, 1e-9, walker.population, walker.step_size, walker.metric
     seconds = min(timed(move_population, *arguments)[1] for _ in range(3))
-    return seconds / choose_num_steps(sampler, step_size)
+    return seconds / choose_num_steps(sampler, walker.step_size)
 
 
 def measure(kind, size):

@@ -7,6 +7,7 @@ from scipy import stats
 
 import jti
 from benchmarks.problems import gaussian, normal
+from jti.model.density import trace_model
 
 CASE = gaussian(2)
 
@@ -50,6 +51,26 @@ def test_new_data_and_prior_parameters_compile_nothing(key, compilations, assert
     compilations()
     assert_right(jti.evidence(key, other.model, tolerance=0.003), other.truth)
     assert compilations() == 0
+
+
+def test_a_closure_over_new_data_compiles_nothing(key, compilations, assert_right):
+    def closed_over(y):
+        return jti.Model(dist.Normal(0, 1), lambda x: normal(y, x, 1).sum() + jax.nn.relu(0 * x))
+
+    jti.evidence(key, closed_over(np.array([0.5])))
+    compilations()
+    result = jti.evidence(key, closed_over(np.array([2.0])))
+    assert compilations() == 0
+    assert_right(result, stats.norm.logpdf(2, 0, 2**0.5))
+
+
+def test_a_mended_derivative_rule_is_not_served_from_an_old_compilation():
+    def traced(slope):
+        square = jax.custom_jvp(lambda x: x**2)
+        square.defjvps(lambda tangent, _, x: slope * x * tangent)
+        return trace_model(jti.Model(dist.Normal(0, 1), lambda x: -square(x)), np.dtype(float))[0]
+
+    assert traced(2.0) == traced(2.0) != traced(3.0)
 
 
 @pytest.mark.parametrize("make", [float, lambda value: np.full(1, value)])

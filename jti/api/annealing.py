@@ -20,19 +20,20 @@ from jti.model.definition import Model
 from jti.modes.climb import climb_from
 from jti.runtime.blas import single_threaded_blas
 from jti.runtime.particles import Particles
+from jti.runtime.population import Population
 from jti.support.errors import ModelError
 from jti.support.progress import Progress
 from jti.support.tables import text_table
 from jti.support.trees import concatenate
-from jti.tempering import tuning
 from jti.tempering.difference_moves import move_by_differences
 from jti.tempering.ladder import effective_share, next_beta
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.walk import move_population, resample
+from jti.tempering.walk import Walker
 
 COLDEST = 1e4
 LEAPS = 4
+POLISHED = 16  # the chains that climb to their peaks at the end
 MIN_CONTINUOUS_CHAINS = 32
 
 
@@ -177,23 +178,22 @@ def _cool(
     sampler: Sampler, path: _Cooling, draws: Particles, betas: np.ndarray
 ) -> Iterator[Particles]:
     """The population after each β. Chains are resampled when their weights grow uneven."""
-    particles = draws = draws.usable()
-    log_weights, previous = np.zeros(len(draws.terms)), path.start
-    step_size, metric = tuning.first_step_size(sampler), None
-    longest = 0.9 if path.transformed else math.inf
+    draws = draws.usable()
+    walker = Walker(sampler, path, Population.from_host(sampler.devices, draws))
+    log_weights, previous = np.zeros(draws.length), path.start
     for beta in betas:
         weights = path.weights(beta)
-        log_weights, previous = log_weights + particles.terms @ (weights - previous), weights
+        log_weights = log_weights + walker.population.terms @ (weights - previous)
         if len(log_weights) != sampler.population or effective_share(log_weights) < 0.6:
-            particles = particles.take(resample(sampler.rng, log_weights, sampler.population))
+            walker.resample(log_weights)
             log_weights = np.zeros(sampler.population)
-        metric = tuning.fit_metric(sampler, path, beta, particles, metric)
-        particles, acceptance = move_population(sampler, path, beta, particles, step_size, metric)
-        step_size = float(
-            tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=longest)
-        )
-        for _ in range(LEAPS if path.transformed else 0):
-            particles = move_by_differences(sampler, weights, particles, draws.state)
+        walker.go_to(beta)
+        walker.move()
+        particles, previous = walker.population.on_host(), weights
+        if path.transformed:
+            for _ in range(LEAPS):
+                particles = move_by_differences(sampler, weights, particles, draws.state)
+            walker.population = Population.from_host(sampler.devices, particles)
         yield particles
 
 
@@ -210,7 +210,7 @@ def _require_bounded(sampler: Sampler, path: _Cooling, at_one: Particles, best: 
 
 
 def _polished(sampler: Sampler, path: _Cooling, best: Particles, particles: Particles) -> Particles:
-    starts = concatenate([best, particles]).state[: sampler.plan.width // 4]
+    starts = concatenate([best, particles]).state[:POLISHED]
     scale = np.maximum(particles.state.std(0), 1e-9 * (1 + np.abs(starts[0])))
     ends = climb_from(sampler, starts, np.tile(COLDEST * path.whole, (len(starts), 1)), scale)
     return path.best(best, sampler.evaluate(ends))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from jti.checks.same_data import require_same_data
 from jti.engine.checkpoint import Checkpoint
 from jti.engine.options import Options
 from jti.engine.run import Run
+from jti.engine.scheduling import in_turn, places_for
 from jti.model.definition import Model
 from jti.model.improper import require_same_forms
 from jti.results.comparison import Comparison
@@ -29,7 +31,7 @@ CONTENTION = math.log(1000)
 
 
 def compare(
-    key: Any,
+    key: jax.Array,
     models: Mapping[Any, Model],
     *,
     prior_odds: Mapping[Any, float] | None = None,
@@ -80,13 +82,20 @@ def compare(
     results: dict[Hashable, Result] = {}
     failures: dict[Any, Exception] = {}
 
+    places = places_for(len(models))
+
     with Progress(progress) as display:
 
         def begin(index: int, name: Hashable) -> None:
             """A wrong argument stops everything now. A fault in a model is that model's failure."""
             display.show(lambda: f"{name}: compiling")
             try:
-                run = Run(jax.random.fold_in(key, index), models[name], Options(**options))
+                run = Run(
+                    jax.random.fold_in(key, index),
+                    models[name],
+                    Options(**options),
+                    places[index % len(places)],
+                )
             except Exception as error:
                 failures[name] = error
                 return
@@ -109,14 +118,17 @@ def compare(
 
         for index, name in enumerate(models):
             begin(index, name)
-        for name in runs:
-            run_to(name, max(tolerance, FIRST_TOLERANCE))
+        in_turn(runs, partial(run_to, tolerance=max(tolerance, FIRST_TOLERANCE)))
         sound = {name: result for name, result in results.items() if name not in failures}
         scores = {
             name: result.log_evidence + math.log(odds[name]) for name, result in sound.items()
         }
         lead = max((scores[name] - 4 * sound[name].std_error for name in sound), default=0.0)
-        for name, result in sound.items():
-            if scores[name] + 4 * result.std_error > lead - CONTENTION:
-                run_to(name, tolerance)
-    return Comparison(tuple(models), results, failures, odds)
+        contenders = {
+            name: runs[name]
+            for name, result in sound.items()
+            if scores[name] + 4 * result.std_error > lead - CONTENTION
+        }
+        in_turn(contenders, partial(run_to, tolerance=tolerance))
+    in_order = {name: results[name] for name in models if name in results}
+    return Comparison(tuple(models), in_order, failures, odds)

@@ -53,7 +53,8 @@ def evidence(
             "prior" is the textbook power-posterior method. "reference" skips the check, and
             most of the search for other modes.
         search: The effort of the mode search, as a multiple of the default.
-        max_evaluations: The budget, in evaluations of the model and its gradient.
+        max_evaluations: The budget, in evaluations of the model and its gradient. By default 50
+            million for each 128 chains.
         max_seconds: A time limit. A run that reaches it is not reproducible.
         precision: "float64" or "float32", which is refused where its rounding would matter.
         improper: The parameters with flat or Jeffreys priors, which are otherwise refused.

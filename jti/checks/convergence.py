@@ -106,9 +106,9 @@ def mixing_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem
     """The ladders' draws at β = 1 must agree on every parameter, and hold steady."""
     draws = leg.posterior_draws()
     columns = parameters.columns(draws.state)
-    if len(columns.values) < 4 * leg.ladders:
+    if len(columns.values) < 4 * leg.watched:
         return []  # so short a leg has too few round trips
-    series = columns.values.reshape(-1, leg.ladders, columns.values.shape[1])
+    series = columns.values.reshape(-1, leg.watched, columns.values.shape[1])
     scores = normal_scores(series[:: max(min(series.size // _MOST_RANKED, len(series) // 8), 1)])
     spread, chance = r_hat(scores), chance_of_drift(scores)
     if spread.max() > thresholds.MAX_R_HAT:

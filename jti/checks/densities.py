@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -9,9 +11,9 @@ from jti.checks.problems import densities_differ
 from jti.checks.thresholds import MAX_DENSITY_ERROR
 from jti.model.density import Data, is_traced
 from jti.runtime.budget import Budget
-from jti.runtime.particles import Particles, evaluate_plainly
+from jti.runtime.particles import Particles
 from jti.support.errors import ModelError, Problem
-from jti.tempering.sampler import Sampler
+from jti.tempering.sampler import PLAIN, Sampler
 
 PLAIN_DRAWS = 8
 
@@ -20,11 +22,14 @@ def plain_evaluation_problems(sampler: Sampler, data: Data, draws: Particles) ->
     """Evaluates a few draws again, one at a time and with nothing fused."""
     draws = draws.take(np.linspace(0, draws.length - 1, PLAIN_DRAWS).astype(int))
     states = [sampler.as_states(draws.take(row).state) for row in range(PLAIN_DRAWS)]
-    plain, compiled = np.array(sampler.map(evaluate_plainly, data, states)), draws.terms[:, :2]
-    rounding = 16 * np.spacing(np.abs(plain))
-    # The second largest, since rounding can make one draw in a funnel's neck differ.
-    gap = np.sort(np.nan_to_num(np.abs(compiled - plain) - rounding, nan=np.inf).max(1))[-2]
-    return [densities_differ(float(gap))] if gap > MAX_DENSITY_ERROR else []
+    # A quick compilation can itself be wrong, so only a careful one may find fault.
+    for program in PLAIN, replace(PLAIN, careful=True):
+        plain = np.array(sampler.map(program, data, states))
+        gaps = np.abs(draws.model_terms - plain) - 16 * np.spacing(np.abs(plain))
+        # The second largest, since rounding can make one draw in a funnel's neck differ.
+        if (gap := np.sort(np.nan_to_num(gaps, nan=np.inf).max(1))[-2]) <= MAX_DENSITY_ERROR:
+            return []
+    return [densities_differ(float(gap))]
 
 
 def check_kernel_terms(sampler: Sampler, draws: Particles, tolerance: float) -> None:
@@ -51,7 +56,7 @@ def check_rounding(sampler: Sampler, data: Data, draws: Particles, tolerance: fl
         )
         return np.where(exact, values, values + error).astype(values.dtype)
 
-    shifts = [float(np.spacing(np.float32(np.abs(draws.terms[:, :2]).max())))]
+    shifts = [float(np.spacing(np.float32(np.abs(draws.model_terms).max())))]
     for _ in range(4):
         budget = Budget(deadline=sampler.budget.deadline)
         other = Sampler(sampler.plan, jax.tree.map(nudged, data), sampler.devices, rng, budget)

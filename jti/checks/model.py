@@ -10,10 +10,11 @@ import numpy as np
 from jti.checks.thresholds import FAR_FROM_POSTERIOR
 from jti.model.definition import Model
 from jti.model.density import is_traced
+from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import SENTINEL, Particles, cleaned
 from jti.support.errors import ModelError
 from jti.support.trees import concatenate
-from jti.tempering.sampler import PRIOR_PATH, Sampler
+from jti.tempering.sampler import Sampler
 
 MAX_PRIOR_DRAWS = 2**17
 FEWEST_USABLE_DRAWS = 32
@@ -48,7 +49,7 @@ def checked_prior_draws(sampler: Sampler, model: Model, count: int) -> tuple[Par
             _refuse_nan_data(sampler, model)
         if tried >= MAX_PRIOR_DRAWS:
             break
-        more = sampler.draw_base(PRIOR_PATH, count)
+        more = sampler.evaluate(sampler.draw_prior_states(count))
         draws, tried = concatenate([draws, more.usable()]), tried + count
     if usable == 0:
         if _failed(raw).any():
@@ -156,7 +157,7 @@ def _is_harmless(sampler: Sampler, failed: Particles, sound: Particles) -> bool:
     if not sampler.density.continuous:
         return False
     best = sound.take(int(np.argmax(sound.log_likelihood)))
-    bad = failed.state[np.isfinite(failed.state).all(1)][: sampler.plan.width]
+    bad = failed.state[np.isfinite(failed.state).all(1)][:USUAL_WIDTH]
     if len(bad) == 0:
         return True
     good, example = np.tile(best.state, (len(bad), 1)), bad[0]

@@ -7,33 +7,32 @@ import numpy as np
 from jti.checks.parameters import name_of_coordinate
 from jti.checks.thresholds import PRIOR_DRIFT
 from jti.references.gaussian import Gaussian, robust_scale
+from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Particles
+from jti.runtime.population import Population
 from jti.support.errors import ModelError
-from jti.tempering import tuning
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.walk import move_population
+from jti.tempering.walk import Walker
 
 AUDITED_DRAWS = 1024
 
 
 def check_sample_matches_log_prob(sampler: Sampler, draws: Particles, basis: Gaussian) -> None:
     """Moves prior draws with a kernel that keeps `log_prob` invariant; they must not drift."""
-    path, count = Path(basis, likelihood=False), sampler.population
-    before = sampler.evaluate(draws.state[: max(AUDITED_DRAWS, count)], path).usable()
-    if before.length < sampler.plan.width:
+    path = Path(basis, likelihood=False)
+    before = sampler.evaluate(draws.state[:AUDITED_DRAWS], path).usable()
+    if before.length < USUAL_WIDTH:
         return  # the rest overflowed, and count as zero likelihood
-    before = before.take(slice(before.length - before.length % sampler.plan.width))
-    metric = tuning.fit_metric(sampler, path, 0.0, before, None)
-    step_size = tuning.first_step_size(sampler)
-    for _ in range(3):
-        _, acceptance = move_population(
-            sampler, path, 0.0, before.take(slice(count)), step_size, metric
-        )
-        step_size = float(
-            tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=0.9)
-        )
-    after, _ = move_population(sampler, path, 0.0, before, step_size, metric, sweeps=3)
+    starts = Population.from_host(sampler.devices, before)
+    walker = Walker(sampler, path, starts)
+    walker.go_to(0.0)
+    for _ in range(3):  # to find the step size
+        walker.population = starts.take(slice(sampler.population))
+        walker.move()
+    walker.population = starts
+    walker.move(sweeps=3)
+    after = walker.population.on_host(gradients=False)
     columns = [np.column_stack([part.state, part.log_prior]) for part in (before, after)]
     centre, scale = robust_scale(np.concatenate(columns))
     old, new = (

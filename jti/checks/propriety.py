@@ -10,6 +10,7 @@ import numpy as np
 from jti.checks.thresholds import MAX_LOG_RANGE, MAX_MAGNITUDE
 from jti.runtime.particles import Particles
 from jti.support.errors import ModelError
+from jti.support.trees import dotted_name
 from jti.tempering.sampler import Sampler
 
 _DISTANCES = np.array([0.0, 16, 64, 256])  # in units of the draws' own spread
@@ -20,7 +21,7 @@ _FLATTEST = 4
 def check_draws_are_bounded(sampler: Sampler, draws: Particles, names: Collection[str]) -> None:
     """Chains in an improper posterior run off, over many orders of magnitude."""
     for path, leaf in jax.tree.leaves_with_path(sampler.report(draws.state)):
-        name = jax.tree_util.keystr(path, simple=True, separator=".") or "x"
+        name = dotted_name(path)
         if name in names:
             low, high = np.quantile(np.log(np.abs(leaf) + 1e-300), [0.1, 0.9], 0)
             if np.any(high - low > MAX_LOG_RANGE) or np.any(high > np.log(MAX_MAGNITUDE)):
@@ -34,7 +35,7 @@ def check_tails_fall(sampler: Sampler, draws: Particles, names: Collection[str])
     rays = np.eye(size)[np.argsort(-spread)[:_MAX_RAYS]]
     if size <= _MAX_RAYS:
         probes = start + 1e-3 * np.vstack([np.zeros(size), np.diag(spread)])
-        slopes = np.nan_to_num(sampler.evaluate(probes).gradients[:, :2].sum(1)) * spread
+        slopes = np.nan_to_num(sampler.evaluate(probes).posterior_gradient) * spread
         hessian = np.nan_to_num(slopes[0] - slopes[1:], posinf=0, neginf=0)
         values, axes = np.linalg.eigh(hessian / 2 + hessian.T / 2)
         rays = np.vstack([rays, axes.T[np.argsort(np.abs(values))[:_FLATTEST]]])

@@ -20,6 +20,7 @@ MAX_R_HAT = 1.1
 DRIFT_CHANCE = 1e-5  # of a false alarm, over all parameters
 MAX_PARETO_K = 0.7  # beyond it, importance weights converge too slowly (Vehtari et al. 2024)
 MAX_WEIGHT_SHARE = 0.05  # a heavy tail matters only once one draw holds this much of the weight
+MIN_SHORT_RUN_SHARE = 0.3  # of exact draws that count; with less, a batch's model gets a full run
 
 # A leg against others.
 LEGS_DIFFER = 3.0  # in standard errors; low, since a false alarm only buys more work

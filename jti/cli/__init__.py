@@ -5,6 +5,10 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from contextlib import suppress
+
+import jax
+from platformdirs import user_cache_path
 
 from jti.cli import footprints, structure
 
@@ -30,8 +34,17 @@ def main(arguments: list[str] | None = None) -> int:
         return STOPPED
 
 
+def _keep_compilations() -> None:
+    """Turns on JAX's persistent cache, unless the user has set it up or has no folder for it."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        with suppress(OSError):
+            folder = user_cache_path("jti", ensure_exists=True)
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
 def command() -> int:
     """`main` as a process. After Ctrl-C, Python would wait for any compiled call under way."""
+    _keep_compilations()
     if (status := main()) == STOPPED:
         sys.stdout.flush()
         os._exit(status)

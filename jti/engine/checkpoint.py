@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -23,13 +22,18 @@ from jti.references.mixture import Mixture
 from jti.references.seams import Seams
 from jti.references.warp import Conditionals, Margins, Warp
 from jti.results.result import RESULT_RECORDS
+from jti.runtime.devices import Grouped
+from jti.runtime.memory import in_groups, plan_batch
 from jti.runtime.particles import Particles
 from jti.support import storage
+from jti.support.trees import Tree
 from jti.tempering.chunk import Chains
 from jti.tempering.kernels import Metric
 from jti.tempering.leg import Leg, Tally
 from jti.tempering.path import Path
-from jti.tempering.sampler import PRIOR_PATH
+from jti.tempering.sampler import PRIOR_PATH, Sampler
+
+_BATCH = "number or kind of devices"  # the key of the groups and their width
 
 # The keys are part of the file format. The classes may be renamed or moved.
 _RECORDS: dict[str, type] = {
@@ -60,17 +64,28 @@ def _digest(arrays: list[np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def _with_states(state: State, convert: Callable[[Any], Any]) -> State:
-    """A copy with each chain state converted, since a file cannot hold a user's own classes."""
+def _converted(
+    state: State, convert: Callable[[Tree], Tree], move: Callable[[Tree], Tree]
+) -> State:
+    """A copy with each chain state converted, since a file cannot hold a user's own classes.
 
-    def particles(batch: Any) -> Any:
+    `move` takes a leg's chains between the devices and a list on the host.
+    """
+
+    def particles(batch: Particles | None) -> Tree:
         return batch and batch._replace(state=convert(batch.state))
+
+    def chains(held: Tree) -> Tree:
+        saving = isinstance(held, Grouped)
+        parts = move(held) if saving else held
+        parts = [part._replace(particles=particles(part.particles)) for part in parts]
+        return parts if saving else move(parts)
 
     def converted(attempt: Attempt) -> Attempt:
         legs = {
             name: replace(
                 leg,
-                chains=[part._replace(particles=particles(part.particles)) for part in leg.chains],
+                chains=chains(leg.chains),
                 tally=replace(leg.tally, draws=particles(leg.tally.draws)),
             )
             for name, leg in attempt.legs.items()
@@ -97,7 +112,6 @@ class Checkpoint:
             "path": options.path,
             "search": options.search,
             "precision": options.precision,
-            "number or kind of devices": [sampler.devices.groups, sampler.plan.width],
         }
         if storage.writable(path).exists():
             self._resume()
@@ -105,8 +119,8 @@ class Checkpoint:
     def write(self) -> None:
         run, sampler = self.run, self.run.sampler
         saved = {
-            "identity": self.identity,
-            "state": _with_states(run.state, jax.tree.leaves),
+            "identity": self.identity | {_BATCH: [sampler.devices.groups, sampler.plan.width]},
+            "state": _converted(run.state, jax.tree.leaves, sampler.devices.gather),
             "evaluations": sampler.budget.evaluations,
             "random_state": sampler.rng.bit_generator.state,
         }
@@ -126,25 +140,37 @@ class Checkpoint:
         for name, value in self.identity.items():
             if saved["identity"][name] != value:
                 raise self._mismatch(name)
-        sampler = self.run.sampler
+        sampler = self._sampler_for(*saved["identity"][_BATCH])
         limit, sampler.budget.max_evaluations = sampler.budget.max_evaluations, math.inf
-        state = _with_states(
+        state = _converted(
             saved["state"],
             partial(jax.tree.unflatten, jax.tree.structure(sampler.density.sample.outputs)),
+            sampler.devices.scatter,
         )
         # Code cannot be compared across JAX versions, but its values can.
         slack = 1e-5 if self.run.options.precision == "float32" else 1e-11
         saved_draws = [(PRIOR_PATH, state.leader.prior_draws)]
         saved_draws += [(leg.path, leg.tally.draws) for leg in state.leader.legs.values()]
         for path, draws in saved_draws:
-            if draws is not None:
+            if draws is not None and draws.length:
                 draws = draws.take(slice(256))
-                now = sampler.evaluate(draws.state, path).terms
-                if not np.allclose(now[:, :2], draws.terms[:, :2], rtol=slack, atol=1e-5):
+                now = sampler.evaluate(draws.state, path).model_terms
+                if not np.allclose(now, draws.model_terms, rtol=slack, atol=1e-5):
                     raise self._mismatch("model or data")
         self.run.state, sampler.budget.evaluations = state, saved["evaluations"]
-        sampler.budget.max_evaluations = limit
+        self.run.sampler, sampler.budget.max_evaluations = sampler, limit
         sampler.rng.bit_generator.state = saved["random_state"]
+
+    def _sampler_for(self, groups: int, width: int) -> Sampler:
+        """The saved chains keep their number, whatever this machine would have chosen."""
+        old, data = self.run.sampler, self.run.data
+        if (groups, width) == (old.devices.groups, old.plan.width):
+            return old
+        if groups % len(old.devices.devices):
+            raise self._mismatch("number of devices")
+        devices = in_groups(old.devices.devices, groups)
+        plan = plan_batch(old.density, data, old.plan.kernel, devices, groups * width)
+        return Sampler(plan, data, devices, old.rng, self.run.options.budget_for(groups * width))
 
     def _mismatch(self, name: str) -> ValueError:
         return ValueError(

@@ -14,17 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jti.model.density import Data
+from jti.runtime.devices import Program
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate
+from jti.support.trees import choose, concatenate, dotted_name
 from jti.tempering.sampler import Sampler
 
+_STATES_PER_GROUP = 16
 _NEWTON_STEPS = 80
 _SOLVER_STEPS = 8
 _MATCHED = 1e-6  # the mean squared miss, in the draws' standard deviations
 
 
 def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".") or "x"
+    return dotted_name(path)
 
 
 def _by_name(tree: Any) -> dict[str, Any]:
@@ -114,7 +116,7 @@ def _invert(plan: Plan, shared: tuple[Data, Any], group: tuple[Any, Any]) -> Any
 
 def states_at(sampler: Sampler, draws: dict[str, np.ndarray], start: np.ndarray) -> np.ndarray:
     """Unconstrained states for a fresh random few of `draws`, found from the state `start`."""
-    count, width = len(next(iter(draws.values()), [])), sampler.plan.width // 4
+    count, width = len(next(iter(draws.values()), [])), _STATES_PER_GROUP
     if count == 0:
         return np.zeros((0, len(start)))
     scales = {
@@ -124,5 +126,7 @@ def states_at(sampler: Sampler, draws: dict[str, np.ndarray], start: np.ndarray)
         (np.tile(start, (width, 1)), {name: array[rows] for name, array in draws.items()})
         for rows in sampler.rng.integers(count, size=(sampler.devices.groups, width))
     ]
-    found = sampler.map(_invert, (sampler.data, sampler.floats(scales)), sampler.floats(groups))
+    found = sampler.map(
+        Program(_invert), (sampler.data, sampler.floats(scales)), sampler.floats(groups)
+    )
     return sampler.evaluate(concatenate(found)).usable().state

@@ -11,9 +11,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from jti.runtime.budget import Budget
 from jti.runtime.devices import workers
+from jti.support.budgets import USUAL_CHAINS, PerUsualBatch
 from jti.support.validation import require_positive
 from jti.tempering.ladder import MAX_RUNGS, checked_betas
+
+DEFAULT_BUDGET = PerUsualBatch(50_000_000)
 
 
 def _require_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
@@ -31,7 +35,7 @@ class Options:
     ladder: Any = None
     path: str = "both"
     search: float = 1.0
-    max_evaluations: float = 50_000_000
+    max_evaluations: float = DEFAULT_BUDGET
     max_seconds: float = math.inf
     precision: str = "float64"
     improper: Sequence[str] = ()
@@ -66,6 +70,18 @@ class Options:
     @property
     def dtype(self) -> np.dtype:
         return np.dtype(self.precision)
+
+    def budget_for(self, chains: int) -> Budget:
+        limit = self.max_evaluations
+        return Budget(limit.total(chains) if isinstance(limit, PerUsualBatch) else limit)
+
+    @property
+    def affordable_chains(self) -> float:
+        """More cores must not leave the chains fewer steps of a budget that the user has set."""
+        limit = self.max_evaluations
+        return (
+            math.inf if isinstance(limit, PerUsualBatch) else USUAL_CHAINS * limit / DEFAULT_BUDGET
+        )
 
 
 def _x64_is_global() -> bool:

@@ -19,11 +19,13 @@ from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
 from jti.references.seams import fit_seams
 from jti.runtime.particles import Particles
+from jti.runtime.population import Population
 from jti.support.trees import concatenate
 from jti.tempering import tuning
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.walk import move_population
+from jti.tempering.sweeps import blank_chunk
+from jti.tempering.walk import LONGEST_STEP, move_population
 
 # Sweeps between kept draws, window by window. Early windows are short since they are soon refitted.
 _WINDOWS = (1, 1, 1, 1, 2, 2, 4)
@@ -57,20 +59,31 @@ def find_frame(sampler: Sampler, starts: np.ndarray, basis: Gaussian) -> Frame:
 
     The frame's draws are by sweep and then chain.
     """
-    path, step_size, count = Path(basis), tuning.first_step_size(sampler), sampler.population
+    path, step_size, count = Path(basis), tuning.first_step_size(sampler), len(starts)
     chains = sampler.evaluate(starts, path).usable()
     chains, caution = chains.take(np.arange(count) % chains.length), np.ones(count)
     for window, thinning in enumerate(_WINDOWS):
-        kept = []
+        kept, moving = [], Population.from_host(sampler.devices, chains)
         for draw in range(_KEPT):
             if draw % 4 == 0:
                 leaders = chains.take(~_lagging(chains))
                 metric = tuning.fit_metric(sampler, path, 1.0, leaders, None)
-            chains, acceptance = move_population(
-                sampler, path, 1.0, chains, step_size * caution, metric, thinning, patient=True
+            moving, acceptance = move_population(
+                sampler,
+                path,
+                1.0,
+                moving,
+                step_size,
+                metric,
+                thinning,
+                patient=True,
+                caution=caution,
             )
+            chains = moving.on_host()
             usual = float(np.quantile(acceptance, 0.4))
-            step_size = float(tuning.adapt_step_size(sampler, step_size, usual, longest=0.9))
+            step_size = float(
+                tuning.adapt_step_size(sampler, step_size, usual, longest=LONGEST_STEP)
+            )
             # A chain on a steep slope takes smaller steps until it is free.
             caution = np.clip(caution * np.where(acceptance < usual / 20, 0.25, 2), 1e-6, 1)
             kept.append(chains)
@@ -96,7 +109,7 @@ def _lagging(chains: Particles) -> np.ndarray:
     must be far below the others in both likelihood and density, since either alone can hide mass.
     """
     margin = 10 + 3 * np.sqrt(chains.state.shape[1])
-    slopes = np.nan_to_num(np.abs(chains.gradients[:, :2].sum(1)), nan=np.inf)
+    slopes = np.nan_to_num(np.abs(chains.posterior_gradient), nan=np.inf)
     squeeze = np.log1p(slopes / (10 * np.median(slopes, 0) + 1e-30)).sum(1)
     rise = chains.log_posterior - np.median(chains.log_posterior)
     in_neck = squeeze > np.maximum(rise, 0) + margin
@@ -155,11 +168,11 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
         return some.take(np.isfinite(some.gradients).all((1, 2)))
 
     def gradients_at(states: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(sampler.evaluate(states, plain).gradients[:, :2], posinf=0, neginf=0)
+        return np.nan_to_num(sampler.evaluate(states, plain).model_gradients, posinf=0, neginf=0)
 
     some = sound(draws)
     seams = fit_seams(
-        some.state, some.gradients[:, 0], lambda at: sampler.evaluate(at, plain).log_likelihood
+        some.state, some.prior_gradient, lambda at: sampler.evaluate(at, plain).log_likelihood
     )
     if seams:
         plain = replace(
@@ -168,11 +181,11 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
         draws = sampler.evaluate(seams.inverse(states)[0], plain)
         some = sound(draws)
     warp, gain, driven = warp_fitting.fit_warp(
-        some.state.astype(float), some.gradients[:, :2], gradients_at, sampler.rng
+        some.state.astype(float), some.model_gradients, gradients_at, sampler.rng
     )
     if gain <= (_WORTHWHILE_NATS_WITH_DRIVERS if driven else _WORTHWHILE_NATS):
         return Frame(plain, draws)
     warp = warp._replace(seams=seams)
     path = replace(plain, warp=warp)
-    sampler.start_compiling(*sampler.blank_chunk(path))
+    sampler.start_compiling(*blank_chunk(sampler, path))
     return Frame(path, sampler.evaluate(warp.inverse(states)[0], path))

@@ -15,10 +15,13 @@ from jti.modes.search import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture
+from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Particles
+from jti.runtime.population import Population
 from jti.support.trees import concatenate
 from jti.tempering.ladder import effective_share
-from jti.tempering.leg import Leg, restarted, start_leg
+from jti.tempering.laying import start_leg
+from jti.tempering.leg import MAX_WATCHED, Leg, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
 from jti.tempering.walk import STEP_SHARE, retrace
@@ -85,7 +88,7 @@ class ReferenceBuilder:
         self, modes: list[Mode], prior_draws: Particles, prior_leg: Leg | None
     ) -> np.ndarray:
         """For a frame's chains: at modes and draws, and wherever chains from the prior end."""
-        sampler, count = self.sampler, self.sampler.population
+        sampler, count = self.sampler, min(self.sampler.population, MAX_WATCHED)
         usable = prior_draws.usable()
         fresh = usable.take(sampler.rng.integers(usable.length, size=count))
         peaks = sorted(modes, key=lambda mode: -mode.log_mass)[: count // 4]
@@ -96,7 +99,8 @@ class ReferenceBuilder:
             starts.append(self.given_states[: count // 4])
         if prior_leg and self.witnesses:
             starts.append(sampler.rng.choice(self.witnesses.state, count // 4))
-            fresh = retrace(sampler, prior_leg.path, prior_leg.rungs(), fresh)
+            chains, rungs = Population.from_host(sampler.devices, fresh), prior_leg.rungs(sampler)
+            fresh = retrace(sampler, prior_leg.path, rungs, chains).on_host(gradients=False)
         return np.concatenate([*starts, fresh.state])[:count]
 
     def _by_mass(self, frame: Frame, modes: list[Mode]) -> Path:
@@ -124,7 +128,7 @@ class ReferenceBuilder:
         assert path.reference is not None
         if missed is not None and missed.length:
             missed = missed.take(sampler.rng.permutation(missed.length)[: draws.length])
-            starts = missed.state[: sampler.plan.width * (self.atlas.pieces < self.atlas.capacity)]
+            starts = missed.state[: USUAL_WIDTH * (self.atlas.pieces < self.atlas.capacity)]
             modes = explore(sampler, self.atlas, starts)
             missed = sampler.evaluate(path.from_model(missed).state, path).usable()
             added = [_seen_from(path, mode).shape for mode in modes if not mode.curved]
@@ -139,7 +143,7 @@ class ReferenceBuilder:
         return _with_lost_modes(path, modes, leg.estimate().value)
 
     def _trial(
-        self, path: Path, exact: Particles | None = None, ladder: int | np.ndarray | None = None
+        self, path: Path, exact: Population | None = None, ladder: int | np.ndarray | None = None
     ) -> Leg | None:
         assert path.reference is not None
         exact = exact or self.sampler.draw_base(path, FIRST_DRAWS)
@@ -147,7 +151,7 @@ class ReferenceBuilder:
             return None
         leg, _ = start_leg(self.sampler, path, exact, ladder)
         leg.add_base(self.sampler, 2 * FIRST_DRAWS * min(len(path.reference.weights), 4))
-        leg.extend(self.sampler, int(np.clip(FIRST_DRAWS // leg.ladders, 8, 64)))
+        leg.extend(self.sampler, int(np.clip(FIRST_DRAWS // leg.watched, 8, 64)))
         return leg
 
     def _missed(self, leg: Leg) -> Particles | None:
@@ -159,7 +163,7 @@ class ReferenceBuilder:
         missed = self._missed(leg)
         return missed is not None and missed.length > 0, leg.barrier
 
-    def _best_from(self, path: Path, exact: Particles | None = None) -> Leg | None:
+    def _best_from(self, path: Path, exact: Population | None = None) -> Leg | None:
         best: Leg | None = None
         best_score, size = (True, math.inf), self.sampler.density.size
         grow, stalls = False, 0

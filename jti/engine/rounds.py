@@ -23,19 +23,27 @@ from jti.model.definition import Model
 from jti.model.density import Data
 from jti.modes.search import explore, widen_search
 from jti.runtime.particles import Particles
-from jti.support.trees import concatenate
-from jti.tempering.leg import Leg, restarted, retune, start_leg
+from jti.runtime.population import Population
+from jti.support.budgets import USUAL_CHAINS
+from jti.tempering.laying import retune, start_leg
+from jti.tempering.leg import MAX_WATCHED, Leg, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 FIRST_SWEEPS = 16
 MAX_REPAIRS = 3
 MAX_EXACT_PER_CHAIN_DRAW = 32
-MAX_GROWTH = 4
+MIN_GROWTH, MAX_GROWTH = 1.25, 4
+AIM = 0.9  # under the tolerance, which keeps the decision to stop nearly independent of the draws
 # A reference needs a component for each of a mode's K! copies. The prior leg needs none of them:
 # the copies have the same likelihood, so chains that never switch labels still give the right Z.
 MAX_COPIED_LABELS = 3
 FEW_MODES = 4  # so few under more labels are symmetric themselves, and have no copies
+
+
+def growth_to_reach(tolerance: float, error: float) -> float:
+    """The factor by which to multiply the draws."""
+    return float(np.clip((error / (AIM * tolerance)) ** 2, MIN_GROWTH, MAX_GROWTH))
 
 
 @dataclass(frozen=True)
@@ -54,12 +62,13 @@ class Rounds:
     def survey(self) -> None:
         sampler, attempt = self.sampler, self.attempt
         compile_ahead(sampler, ranking=self.options.path == "both")
-        count = max(PRIOR_DRAWS, sampler.population)
         effort = self.options.search * attempt.effort
-        found = survey(sampler, self.model, count, effort, improper=bool(self.options.improper))
+        found = survey(
+            sampler, self.model, PRIOR_DRAWS, effort, improper=bool(self.options.improper)
+        )
         if found.atlas:
             check_sample_matches_log_prob(
-                sampler, found.draws.take(slice(count)), found.atlas.basis
+                sampler, found.draws.take(slice(PRIOR_DRAWS)), found.atlas.basis
             )
         if found.atlas and self.given_draws:
             start = np.median(found.draws.usable().state, 0)
@@ -71,17 +80,21 @@ class Rounds:
         sampler, attempt, draws = self.sampler, self.attempt, self.attempt.prior_draws
         assert draws is not None
         path = Path(attempt.atlas.basis if attempt.atlas else None)
-        leg, walked = start_leg(sampler, path, draws, self._fixed_ladder(PRIOR))
+        exact = Population.from_host(sampler.devices, draws)
+        leg, ends = start_leg(sampler, path, exact, self._fixed_ladder(PRIOR))
+        walked = ends.take(slice(MAX_WATCHED)).on_host(gradients=False)
         self._check_posterior_draws(walked)
         leg.base = draws.log_likelihood[:PRIOR_DRAWS].astype(float)
         leg.extend(sampler, FIRST_SWEEPS)
         if self.model.kernel:  # the walk's chunks were too short to show a fault that builds up
             self._check_posterior_draws(leg.tally.draws.take(slice(None, None, -1)))
         if self.options.path == "both" and attempt.atlas:
-            tempered = concatenate([chain.particles for chain in leg.chains]).state
+            everyone = leg.everyone(sampler)
+            some = everyone.take(sampler.rng.permutation(everyone.length)[:MAX_WATCHED])
+            tempered = some.on_host(gradients=False).state
             effort = self.options.search * attempt.effort
             widen_search(sampler, attempt.atlas, draws, tempered, effort)
-        attempt.legs[PRIOR], attempt.witnesses = leg, walked.without_gradients()
+        attempt.legs[PRIOR], attempt.witnesses = leg, walked
         if self.options.path == "both" and self._has_too_many_modes():
             self.abandon_reference("a reference cannot hold every copy of every mode")
 
@@ -149,12 +162,9 @@ class Rounds:
         estimates = [leg.estimate() for leg in legs]
         variances = np.array([(part.base_variance, part.chain_variance) for part in estimates])
         costs = np.array([(len(leg.base), leg.tally.evaluations) for leg in legs]) + 1
-        # Aiming under the tolerance keeps the decision to stop nearly independent of the draws.
-        target = (0.9 * tolerance) ** 2
-        growth = np.sqrt(variances / costs) * np.sqrt(variances * costs).sum() / target
-        growth = np.maximum(growth * min(1, MAX_GROWTH / growth.max()), 1)
-        if growth.max() < 1.25:
-            growth[:] = 1.25
+        growth = np.sqrt(variances / costs) * np.sqrt(variances * costs).sum()
+        most = growth_to_reach(tolerance, math.sqrt(growth.max()))
+        growth = np.maximum(growth * most / growth.max(), 1 if most > MIN_GROWTH else most)
         for leg, (base_growth, chain_growth) in zip(legs, growth):
             exact = len(leg.base) * base_growth
             fewest = exact * np.isfinite(leg.base).mean() / MAX_EXACT_PER_CHAIN_DRAW / leg.ladders
@@ -190,7 +200,7 @@ class Rounds:
 
     def _check_posterior_draws(self, draws: Particles) -> None:
         sampler, tolerance = self.sampler, self.options.tolerance
-        draws = draws.take(slice(sampler.population))
+        draws = draws.take(slice(USUAL_CHAINS))
         if self.options.improper:
             check_draws_are_bounded(sampler, draws, self.options.improper)
         if self.model.kernel:

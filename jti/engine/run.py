@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+import jax
 import numpy as np
 
 from jti.checks import thresholds
@@ -14,7 +17,7 @@ from jti.engine.options import Options
 from jti.engine.replication import judge, trouble
 from jti.engine.rounds import FIRST_SWEEPS, Rounds
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt, State
-from jti.engine.survey import PRIOR_DRAWS, new_sampler
+from jti.engine.survey import PRIOR_DRAWS, compile_ahead, new_sampler
 from jti.engine.verdict import Verdict, prior_leg_runs_low
 from jti.model.assembly import labels_of
 from jti.model.definition import Model
@@ -29,10 +32,12 @@ _SKIPPED_BY_PATH = {
 
 
 class Run:
-    def __init__(self, key: Any, model: Model, options: Options) -> None:
+    def __init__(
+        self, key: jax.Array, model: Model, options: Options, on: Sequence[jax.Device] = ()
+    ) -> None:
         began = time.monotonic()
         self.model, self.options = model, options
-        self.sampler, self.data = new_sampler(key, model, options)
+        self.sampler, self.data = new_sampler(key, model, options, on=on)
         if model.kernel and options.path == "reference":
             raise ValueError("A model with its own kernel has no path='reference'.")
         self.given_draws: dict[str, np.ndarray] = {}
@@ -43,6 +48,16 @@ class Run:
         """Takes the user's own posterior draws, if there are any."""
         if draws is not None:
             self.given_draws = checked_draws(self.sampler, draws)
+
+    def compile_ahead(self) -> None:
+        """Starts the compilations that the first round needs. Any fault is left for that round."""
+        if self.state.leader.prior_draws is None:
+            with suppress(Exception):
+                compile_ahead(self.sampler, ranking=self.options.path == "both")
+
+    def stop(self) -> None:
+        """Ends the round that another thread is doing, and any later one."""
+        self.options.max_seconds = self.sampler.budget.deadline = 0
 
     def advance(self) -> bool:
         """Does one round of work. Returns False if none is needed, or the budget is spent."""
@@ -79,7 +94,7 @@ class Run:
             problems=tuple(problems),
             notes=self._notes(names, reliable=not problems),
             draws=self.sampler.report(leading.posterior_draws().state) if leading else None,
-            chains=leading.ladders if leading else 0,
+            chains=leading.watched if leading else 0,
             legs={name: _summary(attempt, name, name in names) for name in attempt.legs},
             leading_leg=names[0] if leading else PRIOR,
             history=np.array(state.history).reshape(-1, 3),
@@ -110,9 +125,8 @@ class Run:
                 "share it stand."
             )
         if attempt.failed_draws:
-            count = max(PRIOR_DRAWS, self.sampler.population)
             notes.append(
-                f"{attempt.failed_draws} of {count} prior draws "
+                f"{attempt.failed_draws} of {PRIOR_DRAWS} prior draws "
                 "overflowed or made a solver fail, far from the posterior. They count as zero "
                 "likelihood."
             )

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jti.checks.model import check_failures, checked_prior_draws
 from jti.engine.options import Options
+from jti.estimators.guarded import compile_rules
 from jti.model.definition import Model
 from jti.model.density import Data, trace_model
 from jti.model.improper import with_stand_ins
 from jti.modes.atlas import Atlas
-from jti.modes.climb import blank_climb
 from jti.modes.search import begin_search
 from jti.modes.surprise import blank_ranking
-from jti.runtime.budget import Budget
-from jti.runtime.devices import Devices
-from jti.runtime.memory import plan_batch
+from jti.runtime.memory import default_devices, in_groups, plan_batch, usual_groups
 from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 from jti.support.validation import generator_from
 from jti.tempering.sampler import ALWAYS_DENSE, Sampler
+from jti.tempering.sweeps import blank_chunk
 
 PRIOR_DRAWS = 2048
 
@@ -34,8 +34,15 @@ class Survey(NamedTuple):
 
 
 def new_sampler(
-    key: Any, model: Model, options: Options, *, annealing: bool = False, chains: int | None = None
+    key: jax.Array,
+    model: Model,
+    options: Options,
+    *,
+    annealing: bool = False,
+    chains: int | None = None,
+    on: Sequence[jax.Device] = (),
 ) -> tuple[Sampler, Data]:
+    """A sampler on all the default devices, unless it is to run `on` others."""
     rng = generator_from(key)
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jti.Model, not {type(model).__name__}.")
@@ -44,21 +51,23 @@ def new_sampler(
     )
     if model.kernel and options.kernel:
         raise ValueError("A model with its own kernel takes no kernel=.")
-    default = jax.default_device.value
-    devices = Devices([default] if isinstance(default, jax.Device) else jax.devices(default))
+    on = on or default_devices()
+    devices = in_groups(on, usual_groups(on, density, options.affordable_chains))
     plan = plan_batch(
         density, data, "own" if model.kernel else options.kernel or "hmc", devices, chains
     )
-    return Sampler(plan, data, devices, rng, Budget(options.max_evaluations)), data
+    budget = options.budget_for(plan.width * devices.groups)
+    return Sampler(plan, data, devices, rng, budget), data
 
 
 def compile_ahead(sampler: Sampler, *, ranking: bool) -> None:
     programs = []
     if sampler.density.continuous and sampler.density.size <= ALWAYS_DENSE:
-        programs = [sampler.blank_chunk()]
-        if sampler.plan.uses_gradients:
-            programs = [blank_climb(sampler), *programs, *[blank_ranking(sampler)] * ranking]
+        programs.append(blank_chunk(sampler))
+        if sampler.plan.uses_gradients and ranking:
+            programs.append(blank_ranking(sampler))
     sampler.compile_ahead(*programs)
+    compile_rules()
 
 
 def survey(

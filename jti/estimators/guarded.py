@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -45,7 +46,8 @@ class Estimate:
         return math.hypot(self.monte_carlo_error, self.quadrature_error)
 
 
-@jax.jit
+# A few thousand operations, which are not worth optimising.
+@partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 def _rules(moments: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     betas, mean, variance = moments
     return (
@@ -62,6 +64,10 @@ def _apply_rules(moments: np.ndarray) -> tuple[float, float, np.ndarray]:
     with jax.enable_x64(True):  # safe here: NumPy in, NumPy out
         trapezoid, simpson, intervals = map(np.asarray, _rules(padded))
     return float(trapezoid), float(simpson), intervals[: rungs - 1]
+
+
+def compile_rules() -> None:
+    _apply_rules(np.array([[0.0, 1.0]] * 3))
 
 
 def _without_stragglers(series: np.ndarray) -> np.ndarray:

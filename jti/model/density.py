@@ -58,10 +58,8 @@ class Density:
     likelihood: Function
     reported: Function
     step: Function | None
-    kernel: Kernel | None
+    kernel: Kernel | None = field(compare=False)  # the programs hold only its `step`
     normalized: bool
-    # Signatures omit custom derivative rules, which the functions' identity pins down.
-    origin: tuple[Any, ...]
     untransformed_prior: Function | None  # only for annealing, where it is the third term
 
     def log_likelihood(self, data: Data, state: Any) -> Any:
@@ -87,6 +85,7 @@ class Density:
         return self.log_prior.outputs.dtype
 
 
+_DIFFERENTIATED = frozenset(["log_prob", "values", "log_likelihood", "untransformed_prior"])
 _numpyro_priors: dict[Any, tuple[Function, Function, Function]] = {}
 
 
@@ -115,7 +114,7 @@ class _Tracer:
         tree = None if isinstance(model.prior, Prior) else model.prior
         if model.kernel is None:  # Normal(0, 1) and Normal(0.0, 2.5) share a compilation
             tree = jax.tree.map(lambda leaf: float(leaf) if type(leaf) is int else leaf, tree)
-        self.dtype = dtype
+        self.dtype, self.continuous = dtype, model.kernel is None
         self.leaves, self.structure = jax.tree.flatten((tree, model.args))
         self.traced = [index for index, leaf in enumerate(self.leaves) if is_traced(leaf)]
         # Hosts that ordered their arguments differently would compile different programs.
@@ -137,7 +136,11 @@ class _Tracer:
                 f"for NumPy, and jnp.where for `if` and for masks. JAX says: {error}"
             ) from error
         self.data.captured[name] = list(jaxpr.consts)
-        return Function(name, (fingerprint(jaxpr), jax.tree.structure(outputs)), jaxpr, outputs)
+        signature = (
+            fingerprint(jaxpr, differentiated=self.continuous and name in _DIFFERENTIATED),
+            jax.tree.structure(outputs),
+        )
+        return Function(name, signature, jaxpr, outputs)
 
 
 @one_model()
@@ -178,7 +181,6 @@ def trace_model(model: Model, dtype: np.dtype, *, annealing: bool = False) -> tu
         _trace_kernel(tracer, model.kernel, state, dtype) if model.kernel else None,
         model.kernel,
         normalized,
-        tuple(map(_identity, _functions(model))),
         tracer.trace("untransformed_prior", untransformed_prior, values.outputs)
         if annealing and not model.kernel
         else None,
@@ -279,14 +281,6 @@ def _strongly_typed(tree: Any) -> Any:
 
 def _threefry_key() -> Any:
     return jax.random.key(0, impl="threefry2x32")
-
-
-def _identity(function: Any) -> Any:
-    try:
-        hash(function)
-    except TypeError:  # a callable that holds arrays, such as an Equinox module
-        return type(function)
-    return function
 
 
 def _trace_kernel(tracer: _Tracer, kernel: Kernel, state: Any, dtype: np.dtype) -> Function:

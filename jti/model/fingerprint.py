@@ -3,23 +3,51 @@
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+import numpyro
 from jax.extend.core import Literal
 
+_LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, numpyro))
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-def fingerprint(jaxpr: Any) -> Hashable:
-    """Covers every operation, shape and embedded constant, but not the outermost `consts`.
+def fingerprint(jaxpr: Any, *, differentiated: bool) -> Hashable:
+    """Covers every operation, shape, constant and derivative rule, but no outermost `consts`."""
+    found, has_own_rules = _digest(jaxpr)
+    if not (differentiated and has_own_rules):
+        return found
 
-    A jaxpr's printed form will not do: it leaves out the constants of nested `jit` calls.
-    """
-    digest, callbacks = hashlib.sha256(), []
+    def pulled_back(consts: list[jax.Array], *inputs: jax.Array) -> Any:
+        outputs, pull_back = jax.vjp(partial(jax.core.eval_jaxpr, jaxpr.jaxpr, consts), *inputs)
+        return pull_back(outputs)
+
+    # A rule is a Python function, so it shows only once it has been applied.
+    try:
+        derivative = jax.make_jaxpr(pulled_back)(jaxpr.consts, *jaxpr.in_avals)
+    except (ValueError, NotImplementedError):  # then no program holds a derivative either
+        return found
+    return found, _digest((derivative,))[0]
+
+
+def _has_own_rule(equation: Any) -> bool:
+    """Whether it has a custom derivative other than JAX's or NumPyro's, which cannot change."""
+    if not equation.primitive.name.startswith(("custom_jvp", "custom_vjp")):
+        return False
+    inner = equation.params["call_jaxpr"]
+    source = getattr(inner, "jaxpr", inner).debug_info.func_filename
+    return not (source or "").startswith(_LIBRARIES)
+
+
+def _digest(jaxpr: Any) -> tuple[Hashable, bool]:
+    """A jaxpr's printed form will not do: it leaves out the constants of nested `jit` calls."""
+    digest, callbacks, own_rules = hashlib.sha256(), [], []
 
     def add_array(value: Any) -> None:
         if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
@@ -57,6 +85,7 @@ def fingerprint(jaxpr: Any) -> Hashable:
         add_variables([*jaxpr.constvars, *jaxpr.invars])
         for equation in jaxpr.eqns:
             digest.update(equation.primitive.name.encode())
+            own_rules.append(_has_own_rule(equation))
             add_variables([*equation.invars, *equation.outvars])
             for name, value in equation.params.items():
                 if name == "callback":
@@ -65,5 +94,5 @@ def fingerprint(jaxpr: Any) -> Hashable:
                     add_parameter(value)
         add_variables(jaxpr.outvars)
 
-    add_jaxpr(jaxpr)
-    return digest.digest(), *callbacks
+    (add_parameter if isinstance(jaxpr, tuple) else add_jaxpr)(jaxpr)
+    return (digest.digest(), *callbacks), any(own_rules)

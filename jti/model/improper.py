@@ -20,6 +20,7 @@ from jti.model.assembly import AssembledModel
 from jti.model.definition import Model, Prior
 from jti.model.families import is_distribution, layers
 from jti.support.errors import ModelError
+from jti.support.trees import dotted_name
 
 # Of the stand-in on each unconstrained coordinate. Its tails reach a posterior at any scale, and
 # are light enough that the exponential of a draw seldom overflows.
@@ -125,7 +126,7 @@ def require_same_forms(models: Mapping[Any, Model], declared: Collection[str]) -
 def _named_parts(model: Model) -> dict[str, Distribution]:
     tree = None if isinstance(model.prior, Prior) else model.prior
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".") or "x": part
+        dotted_name(path): part
         for path, part in jax.tree.leaves_with_path(tree, is_leaf=is_distribution)
     }
 

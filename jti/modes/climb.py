@@ -1,100 +1,93 @@
-"""A compiled batch of L-BFGS climbs."""
+"""A batch of L-BFGS climbs.
+
+They are steered on the host, and need only the program that evaluates the model. Optax's L-BFGS
+would be one more program to compile for every model, and SciPy's takes one start at a time.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jti.model.kernel import weigh
-from jti.runtime.devices import Program
-from jti.runtime.particles import Context, Plan, evaluate
-from jti.support.trees import choose
-from jti.tempering.sampler import PRIOR_PATH, Sampler
+from jti.runtime.particles import Particles
+from jti.tempering.sampler import Sampler
 
 MAX_STEPS = 60
+MEMORY = 5
+_SETTLED = 1e-3  # in nats, both of the last step's gain and of the next one's
+_SHORTEST_STRIDE = 1e-9
 
 
-class _Climber(NamedTuple):
-    position: Any
-    height: Any
-    direction: Any
-    stride: Any  # the share of `direction` to try next
-    reach: Any  # the longest step allowed, in prior scales
-    memory: Any
-    done: Any
+def _newton_direction(slope: np.ndarray, moves: np.ndarray, changes: np.ndarray) -> np.ndarray:
+    """The two-loop recursion (Nocedal 1980). The newest pair is first, and unused ones are zero."""
+    products = np.vecdot(moves, changes)[..., None]
+    inverses = np.where(products != 0, 1 / products, 0)
+    direction, amounts = slope, []
+    for move, change, inverse in zip(moves, changes, inverses):
+        amounts.append(inverse * np.vecdot(move, direction)[:, None])
+        direction = direction - amounts[-1] * change
+    squared = np.vecdot(changes[0], changes[0])[:, None]
+    unit = np.minimum(1, 1 / np.linalg.norm(slope, axis=1, keepdims=True))
+    direction = direction * np.where(squared > 0, products[0] / squared, unit)
+    for move, change, inverse, amount in zip(
+        *(part[::-1] for part in (moves, changes, inverses, amounts))
+    ):
+        direction = direction + move * (amount - inverse * np.vecdot(change, direction)[:, None])
+    return direction
 
 
-def climb(plan: Plan, shared: tuple[Context, Any], group: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Climbs from each start on its own weighting of the terms; returns ends and evaluations.
+def climb(
+    evaluate: Callable[[np.ndarray, np.ndarray], Particles],
+    starts: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+) -> np.ndarray:
+    """Each climb's end, on its own weighting of the terms, with `scale` as the unit of length.
 
-    Optax gives the direction. Its line searches would make the batch wait for its slowest member,
-    so each climber tries one step at a time and shortens it after a failure.
+    `evaluate(states, climbers)` is told which climbers are still going. A line search would make
+    them all wait for the slowest, so each tries one step at a time and shortens it after a failure.
     """
-    import optax
+    count, scale = len(starts), np.broadcast_to(scale, starts.shape)
+    position, height = starts / scale, np.full(count, -np.inf)
+    direction, slope = np.zeros((2, *starts.shape))
+    moves, changes = np.zeros((2, MEMORY, *starts.shape))
+    stride, reach = np.ones((2, count))  # the share of `direction` to try, and the longest step
+    going, remembers = np.ones(count, bool), np.zeros((count, 1), bool)
+    for _ in range(MAX_STEPS):
+        if len(rows := np.flatnonzero(going)) == 0:
+            break
+        with np.errstate(all="ignore"):
+            move = stride[rows, None] * direction[rows]
+            found, used = evaluate((position[rows] + move) * scale[rows], rows), weights[rows]
+            new_height = np.where(used != 0, used * found.terms, 0).sum(1)
+            better = new_height > height[rows]
+            failed = rows[~better]
+            going[failed] = (stride[failed] >= _SHORTEST_STRIDE) & (height[failed] > -np.inf)
+            stride[failed] /= 4
 
-    context, scale = shared
-    starts, weights = group
-    lbfgs = optax.scale_by_lbfgs(memory_size=5)
-
-    def begin(start: Any) -> _Climber:
-        one = jnp.ones((), start.dtype)
-        position = start / scale
-        return _Climber(
-            position, -jnp.inf * one, 0 * position, one, one, lbfgs.init(position), jnp.array(False)
-        )
-
-    def advance(climber: _Climber, weights: Any) -> _Climber:
-        move = climber.stride * climber.direction
-        position = climber.position + move
-        point = evaluate(plan, context, position * scale)
-        height, slope = weigh(weights, point.terms), weigh(weights, point.gradients) * scale
-        descent, memory = lbfgs.update(-slope, climber.memory, position)
-        uphill = jnp.sum(-descent * slope) > 0  # fails where the density is not log-concave
-        moved = jnp.linalg.norm(move)
-        reach = jnp.maximum(climber.reach, 2 * moved)
-        direction = jnp.where(uphill, -descent, slope * 2 * moved / jnp.linalg.norm(slope))
-        memory = choose(uphill, memory, lbfgs.init(position))
-        length = jnp.linalg.norm(direction)
-        settled = (height - climber.height < 1e-3) & (jnp.sum(direction * slope) < 1e-3)
-        stride = jnp.minimum(1, reach / length)
-        better = _Climber(
-            position, height, direction, stride, reach, memory, settled | ~(length > 0)
-        )
-        worse = climber._replace(stride=climber.stride / 4, done=climber.stride < 1e-9)
-        return choose(
-            (height > climber.height) & ~climber.done,
-            better,
-            worse._replace(done=worse.done | climber.done),
-        )
-
-    steps, climbers = jax.lax.while_loop(
-        lambda carry: (carry[0] < MAX_STEPS) & ~carry[1].done.all(),
-        lambda carry: (carry[0] + 1, plan.over_chains(advance, carry[1], weights)),
-        (0, jax.vmap(begin)(starts)),
-    )
-    return climbers.position * scale, steps * len(starts)
-
-
-def blank_climb(sampler: Sampler) -> tuple[Program, Any, Any]:
-    """The program, with arguments of the right shapes."""
-    few = sampler.blank(sampler.plan.width // 4)
-    return climb, (sampler.context(PRIOR_PATH), few.state[0]), (few.state, few.terms)
+            rows, move, used = rows[better], move[better], used[better, :, None]
+            new_slope = np.where(used != 0, used * found.gradients[better], 0).sum(1) * scale[rows]
+            moves[1:, rows], changes[1:, rows] = moves[:-1, rows], changes[:-1, rows]
+            moves[0, rows] = np.where(remembers[rows], move, 0)
+            changes[0, rows] = np.where(remembers[rows], slope[rows] - new_slope, 0)
+            onward = _newton_direction(new_slope, moves[:, rows], changes[:, rows])
+            uphill = np.vecdot(onward, new_slope) > 0  # fails where the density is not log-concave
+            moved = np.linalg.norm(move, axis=1)
+            steepest = new_slope * (2 * moved / np.linalg.norm(new_slope, axis=1))[:, None]
+            onward = np.where(uphill[:, None], onward, steepest)
+            moves[:, rows[~uphill]] = changes[:, rows[~uphill]] = 0
+            gain = np.maximum(new_height[better] - height[rows], np.vecdot(onward, new_slope))
+            length = np.linalg.norm(onward, axis=1)
+            reach[rows] = np.maximum(reach[rows], 2 * moved)
+            stride[rows] = np.minimum(1, reach[rows] / length)
+            going[rows], remembers[rows, 0] = (gain >= _SETTLED) & (length > 0), uphill
+            position[rows] += move
+            height[rows], slope[rows], direction[rows] = new_height[better], new_slope, onward
+    return position * scale
 
 
 def climb_from(
     sampler: Sampler, starts: np.ndarray, weights: np.ndarray, scale: np.ndarray
 ) -> np.ndarray:
-    """Each climb's end, with `scale` as the unit of length."""
-    width, at_once = sampler.plan.width // 4, sampler.devices.groups
-    rows = np.arange(-(-len(starts) // width) * width).reshape(-1, width) % len(starts)
-    shared, results = (sampler.context(PRIOR_PATH), sampler.floats(scale)), []
-    for first in range(0, len(rows), at_once):
-        sampler.budget.require()
-        groups = [sampler.floats((starts[row], weights[row])) for row in rows[first:][:at_once]]
-        results += sampler.map(climb, shared, groups)
-    ends, costs = zip(*results)
-    sampler.budget.evaluations += int(sum(costs))
-    return np.concatenate(ends)[: len(starts)]
+    return climb(lambda states, _: sampler.evaluate(states), starts, weights, scale)

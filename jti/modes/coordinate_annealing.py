@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jti.model.density import Data
+from jti.runtime.devices import Program
+from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Plan
 from jti.support.trees import choose, concatenate
 from jti.tempering.sampler import Sampler
@@ -58,6 +60,9 @@ def _run(plan: Plan, shared: tuple[Data, Any, Any], group: tuple[_Walkers, _Move
     return jax.lax.fori_loop(first, last, all_step, walkers)
 
 
+_ANNEAL = Program(_run)
+
+
 def anneal_coordinates(
     sampler: Sampler, scale: np.ndarray, jump_odds: np.ndarray, depth: float, steps: int
 ) -> np.ndarray:
@@ -69,9 +74,12 @@ def anneal_coordinates(
         depth: The nats between a typical peak and the highest, which sets where cooling slows.
         steps: For each chain.
     """
-    rng, count, groups = sampler.rng, sampler.population, sampler.devices.groups
+    rng, groups = sampler.rng, sampler.devices.groups
+    count = USUAL_WIDTH * groups
     starts = sampler.evaluate(sampler.draw_prior_states(count))
-    parts = (np.split(leaf, groups) for leaf in (starts.state, *starts.terms.T[:2]))
+    parts = (
+        np.split(leaf, groups) for leaf in (starts.state, starts.log_prior, starts.log_likelihood)
+    )
     walkers = [_Walkers(*part) for part in zip(*parts)]
     warm = 1 / (depth + 10)
     betas = np.exp(
@@ -98,8 +106,8 @@ def anneal_coordinates(
         )
         parts = (np.split(leaf, groups, 1) for leaf in sampler.floats(moves))
         by_group = [_Moves(*part) for part in zip(*parts)]
-        for ends in sampler.budget.slices(_run, min(_STEPS_PER_CALL, steps - done)):
+        for ends in sampler.budget.slices(_ANNEAL, min(_STEPS_PER_CALL, steps - done)):
             shared = sampler.data, *np.array(ends, np.int32)
-            walkers = sampler.map(_run, shared, list(zip(walkers, by_group)))
+            walkers = sampler.map(_ANNEAL, shared, list(zip(walkers, by_group)))
             sampler.budget.evaluations += (ends[1] - ends[0]) * count
     return concatenate(walkers).state

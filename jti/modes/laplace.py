@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian, times
+from jti.runtime.memory import USUAL_WIDTH
+from jti.runtime.particles import Particles
 from jti.tempering.sampler import Sampler
 
 MAX_DENSE = 2048
@@ -19,12 +23,25 @@ _PROBE = 0.1  # finite differences span this many standard deviations
 _STRIDES = np.append(0, 2.0 ** np.arange(2, -13, -1))[:, None]
 
 
+def differences(
+    evaluate: Callable[[np.ndarray], Particles],
+    mean: np.ndarray,
+    factor: np.ndarray,
+    probes: np.ndarray,
+) -> np.ndarray:
+    """How each term's gradient changes along each probe, in whitened coordinates.
+
+    `mean` and a dense `factor` may have a first axis of models, which follows that of the terms.
+    """
+    moves = _PROBE * times(factor, probes)
+    ends = evaluate(mean[..., None, :] + np.concatenate([moves, -moves], -2))
+    gradients = np.moveaxis(np.nan_to_num(ends.model_gradients, posinf=0, neginf=0), -2, 0)
+    forward, backward = np.split(gradients, 2, -2)
+    return times(factor.mT if factor.ndim > 1 else factor, (backward - forward) / (2 * _PROBE))
+
+
 def _differences(sampler: Sampler, shape: Gaussian, probes: np.ndarray) -> np.ndarray:
-    """How each term's gradient changes along each probe, in whitened coordinates."""
-    moves = _PROBE * times(shape.factor, probes)
-    ends = sampler.evaluate(shape.mean + np.concatenate([moves, -moves]))
-    forward, backward = np.split(np.nan_to_num(ends.gradients[:, :2], posinf=0, neginf=0), 2)
-    return times(shape.factor.T, (backward - forward).swapaxes(0, 1) / (2 * _PROBE))
+    return differences(sampler.evaluate, shape.mean, shape.factor, probes)
 
 
 def _diagonal_products(sampler: Sampler, shape: Gaussian) -> np.ndarray:
@@ -60,7 +77,7 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
             # A flat direction is no wider than the prior allows.
             curvature = np.maximum(np.abs(curvature), (in_prior_units / atlas.widest) ** 2)
             factor = factor / np.sqrt(curvature)
-            gradient = sampler.evaluate(shape.mean[None]).gradients[0, :2].sum(0)
+            gradient = sampler.evaluate(shape.mean[None]).posterior_gradient[0]
             line = sampler.evaluate(
                 shape.mean + _STRIDES * times(factor, times(factor.T, gradient))
             )
@@ -86,7 +103,7 @@ def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:
 
 def _is_curved(sampler: Sampler, shape: Gaussian, height: float) -> bool:
     """Tries the widest axes, on which a ridge's tangent would lie."""
-    widest = np.argsort(np.linalg.norm(shape.factor, axis=0))[-sampler.plan.width :]
+    widest = np.argsort(np.linalg.norm(shape.factor, axis=0))[-USUAL_WIDTH:]
     moves = 2 * shape.factor.T[widest]
     sides = sampler.evaluate(shape.mean + np.vstack([moves, -moves])).log_posterior
     return bool((sides.reshape(2, -1).max(0) < height - CURVED_FALL).any())

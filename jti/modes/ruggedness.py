@@ -30,7 +30,7 @@ def cells(sampler: Sampler, atlas: Atlas, prior_states: np.ndarray) -> np.ndarra
         step = np.finfo(sampler.density.dtype).eps ** 0.5
         moves = np.vstack([np.zeros(size), np.diag(step * atlas.scale)[rugged]])
         probes = optima[:_MEASURED_OPTIMA, None] + moves
-        gradients = sampler.evaluate(probes.reshape(-1, size)).gradients[:, :2].sum(1)
+        gradients = sampler.evaluate(probes.reshape(-1, size)).posterior_gradient
         slopes = np.nan_to_num(gradients * atlas.scale).reshape(probes.shape)[..., rugged]
         curvature = np.abs(np.diagonal(slopes[:, 1:], 0, 1, 2) - slopes[:, 0]) / step
         found[rugged] = np.clip(np.quantile(curvature, 0.9, 0) ** 0.5, RUGGED_PEAKS, MAX_CELLS)

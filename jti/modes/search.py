@@ -15,9 +15,11 @@ from jti.modes.laplace import fit_mode, needs_dense_basis, shared_basis
 from jti.modes.surprise import points_to_rank, surprising_points
 from jti.references.gaussian import Gaussian, robust_scale
 from jti.runtime.particles import Particles
+from jti.support.budgets import USUAL_CHAINS
 from jti.tempering.sampler import ALWAYS_DENSE, PRIOR_PATH, Sampler
 
 WIDEST_IF_IMPROPER = 1e12  # a stand-in's scale says nothing of the data's units
+CLIMBS = 32
 CHORD_ENDS = 512
 MAX_SEARCHES = 12
 BARREN_SEARCHES = 3
@@ -47,7 +49,7 @@ def begin_search(
     atlas.concave = sampler.plan.uses_gradients and _is_concave(usable.take(slice(CHORD_ENDS)))
     if not sampler.density.normalized:
         atlas.log_prior_mass = float(np.median(usable.log_prior) + np.log(10 * scale).sum())
-    explore(sampler, atlas, usable.state[: _climbs(sampler, effort)], first=True)
+    explore(sampler, atlas, usable.state[: _climbs(effort)], first=True)
     if atlas.modes and not atlas.heaviest.curved:
         atlas.basis = shared_basis(sampler, atlas.heaviest)
     return atlas
@@ -55,7 +57,7 @@ def begin_search(
 
 def _is_concave(draws: Particles) -> bool:
     """Whether every draw lies under the tangent plane at every other: evidence of one mode."""
-    heights, slopes = draws.log_posterior, draws.gradients[:, :2].sum(1)
+    heights, slopes = draws.log_posterior, draws.posterior_gradient
     with np.errstate(all="ignore"):
         planes = (heights - np.vecdot(slopes, draws.state))[:, None] + slopes @ draws.state.T
         return bool((heights <= planes + 1e-6 * (1 + np.abs(planes))).all())
@@ -72,7 +74,7 @@ def widen_search(
     if _anneal_until_recaptured(sampler, atlas, pool, effort):
         return
     optima = len(atlas.optima)
-    blind, barren = sampler.rng.permutation(tempered), 0
+    blind, barren = tempered, 0
     points = points_to_rank(
         sampler.plan,
         effort,
@@ -83,7 +85,7 @@ def widen_search(
         known = atlas.pieces
         if not 0 < known < atlas.capacity:
             break
-        each = max(_climbs(sampler, effort) // 2, known * min(attempt, 1))
+        each = max(_climbs(effort) // 2, known * min(attempt, 1))
         surprising = surprising_points(sampler, atlas, pool, points)
         # Half the starts are blind, since a heavy tail is surprising everywhere.
         explore(sampler, atlas, np.concatenate([surprising[:each], blind[:each]]))
@@ -97,8 +99,8 @@ def widen_search(
         _anneal_until_recaptured(sampler, atlas, pool, effort)
 
 
-def _climbs(sampler: Sampler, effort: float) -> int:
-    return 2 * math.ceil(effort * sampler.plan.width / 4)
+def _climbs(effort: float) -> int:
+    return 2 * math.ceil(effort * CLIMBS / 2)
 
 
 def _anneal_until_recaptured(
@@ -115,7 +117,7 @@ def _anneal_until_recaptured(
         return False
     jump_odds = cells + SMOOTH_JUMPS * cells.mean()
     settling = 128 * min(len(cells), 16)
-    steps = effort * max(settling, EVALUATIONS_PER_CELL * cells.sum() / sampler.population)
+    steps = effort * max(settling, EVALUATIONS_PER_CELL * cells.sum() / USUAL_CHAINS)
     for attempt, length in enumerate(ANNEALING_LENGTHS):
         depth = max(atlas.optima) - float(np.median(list(atlas.optima)))
         ends = anneal_coordinates(sampler, atlas.scale, jump_odds, depth, math.ceil(steps * length))

@@ -16,12 +16,12 @@ import numpy as np
 from jti.model.density import Data
 from jti.modes.atlas import Atlas
 from jti.references.gaussian import times
-from jti.references.mixture import PackedMixture, pack
-from jti.runtime.devices import Program
-from jti.runtime.memory import work_per_draw
+from jti.references.mixture import PackedMixture
+from jti.runtime.devices import Grouped, Program
+from jti.runtime.memory import USUAL_WIDTH, work_per_draw
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate
-from jti.tempering.sampler import Sampler
+from jti.support.trees import choose, concatenate, take
+from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 # However costly the likelihood, enough for a basin that holds a few ten-thousandths of the prior.
 FEWEST_POINTS = 2**15
@@ -31,6 +31,7 @@ CONCAVE_WORK = 1e10  # given evidence of one mode, the search is cut back to som
 # In more dimensions than this no number of blind points finds a small basin.
 MAX_SEARCHABLE_SIZE = 64
 FEWEST_POINTS_BEYOND = 2**11
+LANES_PER_GROUP = 2 * USUAL_WIDTH
 _POOL_NUMBERS = 2**20
 
 
@@ -68,14 +69,32 @@ def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Any, Any]:
 
         return state, jax.lax.fori_loop(0, modes.used, compare, jnp.full_like(height, jnp.inf))
 
-    def try_round(index: Any, best: tuple[Any, Any]) -> tuple[Any, Any]:
-        rows = lanes.first_pair + index % pooled * lanes.strides + index // pooled * jnp.arange(2)
-        states = lanes.origin + (lanes.weights[..., None] * sieve.pool[rows % pooled]).sum(1)
-        new = plan.over_chains(judge, states)
-        return choose(new[1] > best[1], new, best)
+    def points(index: jax.Array) -> jax.Array:
+        # The pool's size is a power of two and the strides are odd, so a lane visits every row.
+        turn, step = index >> (pooled.bit_length() - 1), index & (pooled - 1)
+        rows = lanes.first_pair + step * lanes.strides + turn * np.arange(2, dtype=np.int32)
+        return lanes.origin + (lanes.weights[..., None] * sieve.pool[rows & (pooled - 1)]).sum(1)
+
+    def try_round(index: jax.Array, best: tuple[Any, Any]) -> tuple[Any, Any]:
+        if (depth := points_per_round(plan)) == 1:
+            states, surprise = plan.over_chains(judge, points(index))
+        else:
+            states = jax.vmap(points)(depth * index + jnp.arange(depth))
+            states, surprise = plan.over_chains(judge, states.reshape(-1, states.shape[2]))
+            rows = jnp.nan_to_num(surprise, nan=-jnp.inf).reshape(depth, -1).argmax(0)
+            states, surprise = take((states, surprise), len(rows) * rows + jnp.arange(len(rows)))
+        return choose(surprise > best[1], (states, surprise), best)
 
     start = lanes.origin, jnp.full_like(lanes.origin[:, 0], -jnp.inf)
     return jax.lax.fori_loop(sieve.first_round, sieve.last_round, try_round, start)
+
+
+RANK = Program(rank)
+
+
+def points_per_round(plan: Plan) -> int:
+    """Of each lane, so that a wide device is kept busy by the same lanes."""
+    return max(plan.width // USUAL_WIDTH, 1)
 
 
 def points_to_rank(
@@ -110,14 +129,16 @@ def lay_lanes(rng: np.random.Generator, count: int, pooled: int) -> tuple[Lanes,
     return lanes, (kind == 2) * (1 - spread)
 
 
-def blank_ranking(sampler: Sampler) -> tuple[Program, Sieve, Lanes]:
+def blank_ranking(sampler: Sampler) -> tuple[Program, Sieve, Grouped[Lanes]]:
     """The program, with arguments of the right shapes for a dense basis."""
-    size, count = sampler.density.size, 2 * sampler.plan.width
+    size, count = sampler.density.size, LANES_PER_GROUP
     lanes = lay_lanes(np.random.default_rng(0), count, 2)[0]._replace(
         origin=np.zeros((count, size))
     )
-    pool, modes = sampler.floats((np.zeros((_pool_size(size), size)), pack([], [], np.eye(size))))
-    return rank, Sieve(sampler.data, pool, modes, np.int32(0), np.int32(0)), sampler.floats(lanes)
+    pool = sampler.floats(np.zeros((_pool_size(size), size)))
+    modes = sampler.packed([], [], sampler.basis(PRIOR_PATH))
+    sieve = Sieve(sampler.data, pool, modes, np.int32(0), np.int32(0))
+    return RANK, sieve, sampler.devices.scatter([sampler.floats(lanes)])
 
 
 def surprising_points(
@@ -125,10 +146,10 @@ def surprising_points(
 ) -> np.ndarray:
     """The best of each lane, most surprising first."""
     sampler.budget.require()
-    rng, count = sampler.rng, 2 * sampler.population
+    rng, count = sampler.rng, LANES_PER_GROUP * sampler.devices.groups
     modes = sorted(atlas.modes, key=lambda mode: -mode.log_mass)[: atlas.capacity]
-    packed = pack(
-        [mode.shape for mode in modes], [mode.height for mode in modes], atlas.basis.factor
+    packed = sampler.packed(
+        [mode.shape for mode in modes], [mode.height for mode in modes], atlas.basis
     )
     pool = np.resize(prior_states, (_pool_size(len(atlas.scale)), len(atlas.scale)))
     centre = np.median(pool, 0)
@@ -138,12 +159,13 @@ def surprising_points(
     groups = [
         Lanes(*part) for part in zip(*(np.split(leaf, sampler.devices.groups) for leaf in lanes))
     ]
-    shapes = sampler.devices.share(sampler.floats((pool - centre, packed)))
+    shapes = sampler.devices.share(sampler.floats(pool - centre)), packed
+    each_round = count * points_per_round(sampler.plan)
     states, surprise = lanes.origin, np.full(count, -np.inf)
-    for ends in sampler.budget.slices(rank, math.ceil(points / count)):
+    for ends in sampler.budget.slices(RANK, math.ceil(points / each_round)):
         sieve = Sieve(sampler.data, *shapes, *np.array(ends, np.int32))
-        new_states, new_surprise = concatenate(sampler.map(rank, sieve, groups))
+        new_states, new_surprise = concatenate(sampler.map(RANK, sieve, groups))
         states = np.where((new_surprise > surprise)[:, None], new_states, states)
         surprise = np.maximum(new_surprise, surprise)
-        sampler.budget.evaluations += (ends[1] - ends[0]) * count
+        sampler.budget.evaluations += (ends[1] - ends[0]) * each_round
     return states[np.argsort(-surprise, kind="stable")]

@@ -11,7 +11,7 @@ import numpy as np
 
 def times(factor: Any, vectors: Any) -> Any:
     """Applies a factor to each vector along the last axis."""
-    return vectors @ factor.T if factor.ndim == 2 else vectors * factor
+    return vectors @ factor.mT if factor.ndim > 1 else vectors * factor
 
 
 def inverse(factor: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
@@ -25,13 +26,22 @@ def capacity(size: int, dense: bool) -> int:
 
 
 class PackedMixture(NamedTuple):
-    """A mixture padded to its capacity, so that more components compile nothing."""
+    """A mixture's density as arrays, of which the first `used` rows count."""
 
     used: Any
     radial: Any
     heights: Any
     means: Any
     whiteners: Any
+
+
+class Drawable(NamedTuple):
+    """What it takes to draw from a mixture."""
+
+    thresholds: np.ndarray  # the weight of all the components before each
+    means: np.ndarray
+    factors: np.ndarray
+    tails: np.ndarray
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,19 +83,35 @@ class Mixture:
         top = parts.max(0)
         return top + np.log(np.exp(parts - top).sum(0))
 
+    def drawable(self, room: int) -> Drawable:
+        """Padded to `room` components with some that are never drawn."""
+        parts = self.components + self.components[:1] * (room - len(self.components))
+        thresholds = np.full(room, np.inf)
+        thresholds[: len(self.weights)] = np.cumsum(self.weights) - self.weights
+        means, factors = (np.stack(each) for each in zip(*((p.mean, p.factor) for p in parts)))
+        return Drawable(thresholds, means, factors, self._tails())
+
     def draw(self, rng: np.random.Generator, count: int, *, antithetic: bool) -> np.ndarray:
-        """Exact draws. Antithetic ones come in adjacent pairs, mirrored about their component."""
-        signs = np.array([1.0, -1.0] if antithetic else [1.0])[:, None]
-        distinct = count // len(signs)
-        noise = rng.standard_normal((distinct, self.size))
-        _, dof, scale = self._tails()[(rng.random(distinct) < HEAVY_SHARE).astype(int)].T
-        noise *= (scale * np.sqrt(dof / rng.chisquare(dof)))[:, None]
-        chosen = rng.choice(len(self.weights), distinct, p=self.weights)
-        points = np.empty((distinct, len(signs), self.size))
-        for index, part in enumerate(self.components):
-            rows = chosen == index
-            points[rows] = part.mean + signs * times(part.factor, noise[rows])[:, None]
-        return points.reshape(-1, self.size)
+        return draw_from(self.drawable(len(self.weights)), rng, count, antithetic=antithetic)
+
+
+def draw_from(
+    source: Drawable, rng: Any, count: int, *, antithetic: bool, xp: ModuleType = np
+) -> Any:
+    """Exact draws. Antithetic ones come in adjacent pairs, mirrored about their component."""
+    dtype, size = source.means.dtype, source.means.shape[1]
+    signs = xp.asarray([1, -1] if antithetic else [1], dtype)[:, None]
+    distinct = count // len(signs)
+    heavy, share = rng.random((2, distinct))
+    _, dof, scale = source.tails[(heavy < HEAVY_SHARE).astype(np.int32)].T
+    noise = rng.standard_normal((distinct, size), dtype)
+    noise = noise * (scale * xp.sqrt(dof / rng.chisquare(dof))).astype(dtype)[:, None]
+    chosen = (share[:, None] >= source.thresholds[1:]).sum(1)
+    if source.factors.ndim == 2:
+        moves = noise * source.factors[chosen]
+    else:
+        moves = (noise @ source.factors.mT)[chosen, xp.arange(distinct)]
+    return (source.means[chosen][:, None] + signs * moves[:, None]).reshape(-1, size)
 
 
 def _log_tails(radial: Any, squared_distance: Any, xp: Any) -> list[Any]:
@@ -96,9 +122,9 @@ def pack(
     components: list[Gaussian], heights: Any, like: np.ndarray, radial: np.ndarray | None = None
 ) -> PackedMixture:
     """`like` is any factor of the right shape."""
-    room, used = capacity(len(like), like.ndim == 2), len(components)
+    room, used = max(len(components), 1), len(components)
     packed = PackedMixture(
-        np.int32(used),
+        np.array(used, np.int32),
         np.ones((2, 3)) if radial is None else radial,
         np.zeros(room),
         np.zeros((room, len(like))),

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jti.support.extras import require
+from jti.support.trees import dotted_name
 
 # Many short chains are joined end to end into this many, the layout that ArviZ expects.
 _CHAINS = 4
@@ -24,10 +25,7 @@ def to_arviz(draws: Any, chains: int, labels: dict[str, Any] | None = None) -> A
     """
     arviz = require("arviz", "arviz")
     dims, coords = ((labels or {}).get(part, {}) for part in ("dims", "coords"))
-    leaves = {
-        jax.tree_util.keystr(path, simple=True, separator=".") or "x": leaf
-        for path, leaf in jax.tree.leaves_with_path(draws)
-    }
+    leaves = {dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(draws)}
     axes = {"chain", "draw", *(axis for names in dims.values() for axis in names)}
     posterior, renamed_dims = dict[str, np.ndarray](), {}
     for name, leaf in leaves.items():

@@ -1,130 +1,174 @@
-"""Running independent groups of chains side by side, on threads, devices or hosts."""
+"""Independent groups of chains, run side by side. `threads.py` and `mesh.py` say where."""
 
 from __future__ import annotations
 
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from types import ModuleType
+from typing import Generic, Protocol, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jti.runtime.budget import Budget
-from jti.runtime.particles import Plan, evaluate_plainly
-from jti.runtime.workarounds import compiler_options, lower_for_cpu
-
-Program = Callable[[Plan, Any, Any], Any]
+from jti.runtime.particles import Plan
+from jti.runtime.workarounds import (
+    collector_paused,
+    compiler_options,
+    kept_in_persistent_cache,
+    lower_for_cpu,
+)
+from jti.support.trees import Tree
 
 _KEPT_PROGRAMS = 192  # each holds memory maps, of which a process may have only so many
-_compiled: OrderedDict[Any, Future] = OrderedDict()
+_compiled: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 _lock = threading.Lock()
+_Part = TypeVar("_Part")
+_Other = TypeVar("_Other")
 
 
 @cache
 def workers() -> ThreadPoolExecutor:
     """With threads to spare, so that a call left behind holds up no later run."""
-    return ThreadPoolExecutor(32 + (os.cpu_count() or 1), thread_name_prefix="jti")
+    return ThreadPoolExecutor(32 + 2 * (os.cpu_count() or 1), thread_name_prefix="jti")
 
 
-class Devices:
-    """Maps a program over groups. All hosts get every result, and so make the same decisions."""
+@dataclass(frozen=True)
+class Program:
+    """`function(plan, shared, group)`, which holds some of the model and so must be compiled."""
 
-    def __init__(self, devices: Sequence[Any]) -> None:
-        self.devices = tuple(devices)
-        self.on_cpu = self.devices[0].platform == "cpu"
-        self.sharded = len(self.devices) > 1
-        # Even one device takes two groups, for a second core or to overlap copies with work.
-        self.groups = max(len(self.devices), 2)
-        self.mesh = Mesh(np.array(self.devices), ("groups",))
-        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+    function: Callable[[Plan, Tree, Tree], Tree]
+    seldom: bool = False  # on a cheap model, optimising it would take longer than it ever runs
+    plain: bool = False  # nothing in it is fused, so that it can vouch for the others
+    careful: bool = False  # compiled with no short cuts
 
-    def share(self, tree: Any) -> Any:
-        """Copies arrays to every device, once, for use in many calls."""
-        if self.sharded:
-            return self._place(tree, self.everywhere)
-        return jax.device_put(tree, self.everywhere)
 
-    def map(
-        self, program: Program, plan: Plan, shared: Any, groups: list[Any], budget: Budget
-    ) -> list[Any]:
-        """`program(plan, shared, group)` for each group, as NumPy arrays."""
-        compiled = budget.wait(self.compile(program, plan, shared, groups[0]))
+@dataclass(frozen=True)
+class Grouped(Generic[_Part]):
+    """A tree of arrays for each group, left on the devices. Only `Devices` reads the arrays."""
 
-        def start(shared: Any, group: Any) -> Future:
-            return workers().submit(lambda: jax.tree.map(np.asarray, compiled(shared, group)))
+    parts: Sequence[_Part]
 
-        if not self.sharded:
-            return list(map(budget.wait, [start(shared, group) for group in groups]))
-        padded = groups + groups[:1] * (self.groups - len(groups))
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *padded)
-        split = NamedSharding(self.mesh, PartitionSpec("groups"))
-        results = budget.wait(start(self.share(shared), self._place(stacked, split)))
-        return [jax.tree.map(lambda leaf, i=i: leaf[i], results) for i in range(len(groups))]
+    def select(self, fields: Callable[[_Part], _Other]) -> Grouped[_Other]:
+        """Picks or regroups whole arrays."""
+        return Grouped(list(map(fields, self.parts)))
 
-    def compile(self, program: Program, plan: Plan, shared: Any, group: Any) -> Future:
+
+def together(*grouped: Grouped[Tree]) -> Grouped[Tree]:
+    return Grouped(list(zip(*(each.parts for each in grouped))))
+
+
+class Generator(Protocol):
+    """As much of NumPy's as `Devices.arrange` offers everywhere."""
+
+    def standard_normal(self, size: tuple[int, ...], dtype: Tree) -> Tree: ...
+    def random(self, size: tuple[int, ...]) -> Tree: ...
+    def chisquare(self, df: Tree) -> Tree: ...
+    def integers(self, low: int, *, size: tuple[int, ...], dtype: Tree) -> Tree: ...
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """What a function given to `Devices.arrange` computes with."""
+
+    xp: ModuleType
+    generator: Callable[[Tree], Generator]  # from a seed of two 32-bit words
+    worth_making: Callable[[int, int], int]  # how many rows to make, if so many of so many are read
+    padded: Callable[[Tree, int], Tree]  # an array with zeros after it, up to so many rows
+
+
+class Devices(ABC):
+    """Every host gets the same summaries, and so makes the same decisions."""
+
+    def __init__(self, devices: Sequence[jax.Device], groups: int) -> None:
+        self.devices, self.groups = tuple(devices), groups
+
+    @abstractmethod
+    def bucket(self, rows: int) -> int:
+        """`rows` or more, so that few shapes arise where each must be compiled for."""
+
+    @abstractmethod
+    def share(self, tree: Tree, rows: np.ndarray | None = None) -> Tree:
+        """Copies arrays to every device. Any `rows` are taken there, since they may repeat."""
+
+    @abstractmethod
+    def scatter(self, parts: Sequence[_Part]) -> Grouped[_Part]:
+        """One part for each of the first groups. The other groups' results mean nothing."""
+
+    @abstractmethod
+    def gather(self, grouped: Grouped[_Part], rows: int | None = None) -> list[_Part]:
+        """Brings each group's arrays, or their first `rows`, to the host."""
+
+    @abstractmethod
+    def collect(self, buffers: Sequence[Grouped[_Part]], places: np.ndarray) -> Grouped[_Part]:
+        """New groups, from `places[group, row]`: a buffer, a group in it and a row in that."""
+
+    @abstractmethod
+    def arrange(
+        self,
+        function: Callable[..., _Other],
+        grouped: Grouped[Tree],
+        *shared: Tree,
+        heavy: bool = False,
+        **static: Tree,
+    ) -> Grouped[_Other]:
+        """`function(arrays, group, *shared, **static)`, for work that holds none of the model.
+
+        It is `heavy` if it would repay a thread for each group.
+        """
+
+    @abstractmethod
+    def run(
+        self, program: Program, plan: Plan, shared: Tree, grouped: Grouped[Tree], budget: Budget
+    ) -> Grouped[Tree]:
+        """Runs a program for each group, and waits until it has finished."""
+
+    @abstractmethod
+    def _traced(
+        self, function: Callable[[Tree, Tree], Tree], shared: Tree, group: Tree
+    ) -> jax.stages.Traced:
+        """Reads only the shapes of its arguments."""
+
+    def compile(
+        self, program: Program, plan: Plan, shared: Tree, grouped: Grouped[Tree]
+    ) -> Future[jax.stages.Compiled]:
         """Starts compiling in the background, unless these shapes have been seen."""
+        group = grouped.parts[0]
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves((shared, group)))
-        key = program, plan, self.devices, shapes
+        key = program, plan, type(self), self.devices, shapes
         with _lock:
-            if key not in _compiled:
-                lowered = self._lower(partial(program, plan), shared, group)
-                _compiled[key] = workers().submit(lowered.compile, self._options(program, plan))
-                if len(_compiled) > _KEPT_PROGRAMS:
-                    _compiled.popitem(last=False)
-            _compiled.move_to_end(key)
-            return _compiled[key]
-
-    def _options(self, program: Program, plan: Plan) -> dict[str, Any]:
-        if not self.on_cpu:
-            return {}
-        return compiler_options(
-            quick=plan.density.continuous,
-            plain=program is evaluate_plainly,
+            if key in _compiled:
+                _compiled.move_to_end(key)
+                return _compiled[key]
+        with jax.default_matmul_precision("highest"), collector_paused():
+            traced = self._traced(partial(program.function, plan), shared, group)
+            on_cpu = self.devices[0].platform == "cpu"
+            lowered = lower_for_cpu(traced) if on_cpu else traced.lower()
+        options = compiler_options(
+            quick=plan.density.continuous and not program.careful,
+            unoptimised=program.seldom and plan.cheap,
+            plain=program.plain,
             has_fft="fft" in plan.operations,
         )
 
-    def _lower(self, function: Callable[[Any, Any], Any], shared: Any, group: Any) -> Any:
-        def described(tree: Any, sharding: Any, leading: tuple[int, ...] = ()) -> Any:
-            return jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct(
-                    leading + leaf.shape, leaf.dtype, sharding=sharding
-                ),
-                tree,
-            )
+        def build() -> jax.stages.Compiled:
+            with kept_in_persistent_cache():
+                return lowered.compile(options if on_cpu else None)
 
-        def on_one_device(shared: Any, groups: Any) -> Any:
-            result = function(shared, jax.tree.map(lambda leaf: leaf[0], groups))
-            return jax.tree.map(lambda leaf: leaf[None], result)
+        with _lock:
+            future = _compiled[key] = workers().submit(build)
+            if len(_compiled) > _KEPT_PROGRAMS:
+                _compiled.popitem(last=False)
+        return future
 
-        whole: Any = function
-        if self.sharded:
-            split = PartitionSpec("groups")
-            whole = jax.shard_map(
-                on_one_device,
-                mesh=self.mesh,
-                in_specs=(PartitionSpec(), split),
-                out_specs=split,
-                check_vma=False,
-            )
-            group = described(group, NamedSharding(self.mesh, split), (self.groups,))
-        else:
-            group = described(group, self.everywhere)
-        with jax.default_matmul_precision("highest"):
-            jitted = jax.jit(whole, out_shardings=self.everywhere)
-            traced = jitted.trace(described(shared, self.everywhere), group)
-            return lower_for_cpu(traced) if self.on_cpu else traced.lower()
 
-    @staticmethod
-    def _place(tree: Any, sharding: Any) -> Any:
-        def place(leaf: Any) -> Any:
-            if getattr(leaf, "sharding", None) == sharding:
-                return leaf
-            array = np.asarray(leaf)
-            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
-
-        return jax.tree.map(place, tree)
+def described(tree: Tree, sharding: jax.sharding.Sharding) -> Tree:
+    return jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree
+    )

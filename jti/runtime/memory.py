@@ -1,23 +1,35 @@
-"""What a model costs: how wide its batch is, and how much of it fits in memory at once."""
+"""What a model costs: where it runs, how wide its batch is, and how much of that fits at once."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jti.model.density import Data, Density, Function
 from jti.runtime.devices import Devices
+from jti.runtime.mesh import Mesh
 from jti.runtime.particles import Plan
+from jti.runtime.threads import Threads
+from jti.support.budgets import USUAL_CHAINS
 from jti.support.errors import ModelError
 
-CPU_WIDTH = 64
+USUAL_WIDTH = USUAL_CHAINS // 2  # of a group on a CPU; searches and checks take it on any device
 ACCELERATOR_WIDTH = 2048
-MAX_BATCH_NUMBERS = 2**17  # states cross to the host between chunks, which must stay cheap
+# In numbers computed, as `work_per_draw` counts them.
+SATURATING_WORK = 2**31  # of a group's step; beyond it, more chains only make an accelerator slower
+CHEAP_WORK = 2**15  # of a draw; a sweep then takes a small part of a second
+WORK_PER_THREAD = 2**10  # of a draw; with less, the host could not keep another thread busy
+MAX_THREADS = 32
+MAX_THREADED_NUMBERS = 2**17  # in one state of every group; more would take gigabytes
+COSTLY_TOGETHER = 16  # so that a few costly states are not padded to a whole batch
+ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
+FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
 CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
 OWN_KERNEL_BLOCK_BYTES = 2**28  # such a kernel may vectorise over chains, and needs many
 # Copies of a state that one slot needs, for its offers, draws and the prior draws.
@@ -73,42 +85,84 @@ def work_per_draw(density: Density) -> float:
     return 20 * density.size + sum(_work(function.jaxpr.jaxpr) for function in functions)
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def default_devices() -> list[jax.Device]:
+    default = jax.default_device.value
+    return [default] if isinstance(default, jax.Device) else jax.devices(default)
+
+
+def is_accelerator(device: jax.Device) -> bool:
+    return device.platform != "cpu"
+
+
+def _needs_mesh(devices: Sequence[jax.Device]) -> bool:
+    return is_accelerator(devices[0]) or jax.process_count() > 1
+
+
+def usual_groups(devices: Sequence[jax.Device], density: Density, most_chains: float) -> int:
+    """At least two, so that even a ladder as long as a group is wide has a second."""
+    if _needs_mesh(devices):
+        return max(len(devices), 2)
+    busy = work_per_draw(density) / WORK_PER_THREAD if density.continuous else math.inf
+    limits = busy, MAX_THREADED_NUMBERS / density.size, most_chains / USUAL_WIDTH
+    return int(max(min(cores(), MAX_THREADS, *limits), 2))
+
+
+def in_groups(devices: Sequence[jax.Device], groups: int) -> Devices:
+    return (Mesh if _needs_mesh(devices) else Threads)(devices, groups)
+
+
 def _available_bytes(devices: Devices) -> float:
-    if not devices.on_cpu:
-        return devices.mesh.local_devices[0].memory_stats()["bytes_limit"]
-    if not hasattr(os, "sysconf"):
-        return math.inf
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    """For each group. Hosts must agree, so it does not depend on what is free."""
+    device = next(one for one in devices.devices if one.process_index == jax.process_index())
+    if device.platform != "cpu":
+        limit = (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    elif hasattr(os, "sysconf"):
+        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    else:
+        limit = math.inf
+    return limit * len(devices.devices) / devices.groups
 
 
 def plan_batch(
     density: Density, data: Data, kernel: str, devices: Devices, chains: int | None = None
 ) -> Plan:
-    """Chooses the width by device and the block by memory, or refuses a hopeless size."""
+    """Chooses the width by cost and memory and the block by memory, or refuses a hopeless size."""
     available, item = _available_bytes(devices), density.dtype.itemsize
-    width = CPU_WIDTH if devices.on_cpu else ACCELERATOR_WIDTH
-    while width > CPU_WIDTH and width * density.size > MAX_BATCH_NUMBERS:
+    accelerated, work = is_accelerator(devices.devices[0]), work_per_draw(density)
+    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(density.sample.outputs))
+    per_slot = _COPIES_PER_SLOT * state * (4 if density.continuous else 1)  # with gradients
+    width = ACCELERATOR_WIDTH if accelerated else USUAL_WIDTH
+    while width > USUAL_WIDTH and (width * work > SATURATING_WORK or width * per_slot > available):
         width //= 2
+    width = -(-chains // devices.groups) if chains else width
+
     room: float = CPU_BLOCK_BYTES if density.continuous else OWN_KERNEL_BLOCK_BYTES
-    room = room if devices.on_cpu else available / 8
+    room = min(available / 4, 2**34) if accelerated else room
     functions = list(filter(None, (density.log_prior, density.likelihood, density.step)))
     per_chain = 4 * item * max(map(_largest_array, functions))
     if per_chain * width > room:  # only then is another trace worth its time
         per_chain = (
             4 * item * max(_largest_array_per_chain(part, len(data.leaves)) for part in functions)
         )
-    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(density.sample.outputs))
-    per_slot = 2 * _COPIES_PER_SLOT * state * (4 if density.continuous else 1)  # with gradients
-    asked = chains and -(-chains // devices.groups)
-    needed = (asked or CPU_WIDTH) * per_slot + 2 * per_chain
-    if needed > available:
+    if (needed := width * per_slot + per_chain) > available:
         raise ModelError(
-            f"This model needs about {needed / 2**30:,.0f} GiB ({density.size:,} parameters, and "
-            f"{per_chain / 2**30:,.1f} GiB for one gradient), but the device has "
-            f"{available / 2**30:,.0f} GiB."
+            f"This model needs about {needed * devices.groups / 2**30:,.0f} GiB ({density.size:,} "
+            f"parameters, and {per_chain / 2**30:,.1f} GiB for one gradient), but the devices have "
+            f"{available * devices.groups / 2**30:,.0f} GiB."
         )
     block = 2 ** int(math.log2(max(room / per_chain, 1)))
     operations = frozenset(
         equation.primitive.name for part in functions for equation in _equations(part.jaxpr.jaxpr)
     )
-    return Plan(density, kernel, asked or width, block, operations)
+    unbounded = any(name == "while" or "callback" in name for name in operations)
+    cheap = density.continuous and not unbounded and work < CHEAP_WORK
+    span = 1 << (max(width, 2) - 1).bit_length()
+    together = min(block, span if cheap or accelerated else min(span, COSTLY_TOGETHER))
+    fitting = 2 * (ROOM_NUMBERS // (2 * width * density.size))
+    rows = span * (4 if accelerated else int(np.clip(fitting, 2, 8)))
+    sweeps = int(np.clip(fitting, FEWEST_SWEEPS, MOST_SWEEPS))
+    return Plan(density, kernel, width, block, together, rows, sweeps, cheap, operations)

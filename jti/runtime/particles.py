@@ -15,16 +15,16 @@ from jti.model.density import Data, Density
 from jti.references.mixture import PackedMixture, log_density_and_gradient
 from jti.references.warp import Warp
 from jti.support.errors import ModelError
+from jti.support.trees import Tree, length, take
 
 # Users write -1e30 and below to mean zero likelihood.
 SENTINEL = -0.99e30
-ROOM_NUMBERS = 2**17  # beyond this, copying a call's arrays costs more than making another call
 
 
 class Particles(NamedTuple):
     """States, their three terms, and for a continuous state each term's gradient."""
 
-    state: Any
+    state: Tree
     terms: Any
     gradients: Any
 
@@ -42,6 +42,23 @@ class Particles(NamedTuple):
         return self.log_prior + self.log_likelihood
 
     @property
+    def model_terms(self) -> Any:
+        """The log prior and the log likelihood, which mean the same on every path."""
+        return self.terms[..., :2]
+
+    @property
+    def model_gradients(self) -> Any:
+        return self.gradients[..., :2, :]
+
+    @property
+    def prior_gradient(self) -> Any:
+        return self.gradients[..., 0, :]
+
+    @property
+    def posterior_gradient(self) -> Any:
+        return self.model_gradients.sum(-2)
+
+    @property
     def length(self) -> int:
         return len(self.terms)
 
@@ -53,7 +70,7 @@ class Particles(NamedTuple):
         return self._replace(gradients=None)
 
     def take(self, index: Any) -> Particles:
-        return jax.tree.map(lambda leaf: leaf[index], self)
+        return take(self, index)
 
 
 @dataclass(frozen=True)
@@ -64,19 +81,18 @@ class Plan:
     kernel: str
     width: int  # chains in a group, unless a ladder needs more
     block: int  # the most chains whose intermediate arrays fit in memory together
+    together: int  # the states that are evaluated at once outside a chunk
+    room: int  # the states that a group has room for in one call
+    sweeps: int  # the most in a chunk
+    cheap: bool  # whether every call is sure to be short
     operations: frozenset[str]  # the names of the model's JAX primitives
-
-    @property
-    def batches(self) -> int:
-        """Of `width` states, that one call has room for. Unused room is still copied."""
-        return int(np.clip(2 * (ROOM_NUMBERS // (2 * self.width * self.density.size)), 2, 8))
 
     @property
     def uses_gradients(self) -> bool:
         return self.kernel in ("hmc", "nuts")
 
     def over_chains(self, function: Callable[..., Any], *batches: Any) -> Any:
-        if len(jax.tree.leaves(batches)[0]) <= self.block:
+        if length(batches) <= self.block:
             return jax.vmap(function)(*batches)
         return jax.lax.map(lambda row: function(*row), batches, batch_size=self.block)
 
@@ -138,6 +154,5 @@ def evaluate(plan: Plan, context: Context, state: Any) -> Particles:
     return cleaned(evaluate_raw(plan, context, state))
 
 
-def evaluate_plainly(plan: Plan, data: Data, state: Any) -> Any:
-    """One state's log prior and likelihood, with no batch and no gradient. It is not fused."""
-    return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)
+def key_from(seed: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")

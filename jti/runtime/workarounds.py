@@ -1,8 +1,11 @@
-"""What keeps XLA's CPU backend from hanging or giving wrong numbers, by JAX version."""
+"""What keeps XLA from hanging, giving wrong numbers or compiling for too long, by JAX version."""
 
 from __future__ import annotations
 
+import gc
 import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any
 
@@ -19,7 +22,9 @@ _BATCHED_LAPACK_CALLS = (
 )
 
 
-def compiler_options(*, quick: bool, plain: bool, has_fft: bool) -> dict[str, Any]:
+def compiler_options(
+    *, quick: bool, unoptimised: bool, plain: bool, has_fft: bool
+) -> dict[str, Any]:
     """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others."""
     options: dict[str, Any] = {}
     skipped = ["fusion"] if plain else []
@@ -37,10 +42,33 @@ def compiler_options(*, quick: bool, plain: bool, has_fft: bool) -> dict[str, An
     # Compiling takes most of a small model's first run. These cut it by a third for about a
     # tenth of the sampling speed.
     if quick or plain:
-        options["xla_backend_optimization_level"] = 0 if plain else 2 if _BEFORE_0_11 else 1
-        if _BEFORE_0_11 and not plain:  # the old emitters miscompile unfused transposes
+        level = 2 if _BEFORE_0_11 else 1
+        options["xla_backend_optimization_level"] = 0 if plain or unoptimised else level
+        if _BEFORE_0_11 and quick:  # three times quicker, but they miscompile unfused transposes
             options["xla_cpu_use_fusion_emitters"] = False
     return options
+
+
+def kept_in_persistent_cache() -> AbstractContextManager[object]:
+    """JAX's cache passes over programs that compile in under a second, as most of jti's do.
+
+    That limit is lifted on this thread, unless the user has chosen another.
+    """
+    name = "jax_persistent_cache_min_compile_time_secs"
+    setting: Any = jax.config._value_holders[name]  # private; it alone can be set for one thread
+    return setting(0.0) if setting.value == 1 else nullcontext()
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes so many objects that Python would keep searching all of JAX for cycles."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def lower_for_cpu(traced: jax.stages.Traced) -> jax.stages.Lowered:

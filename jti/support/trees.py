@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+Tree: TypeAlias = Any  # any nesting of containers round arrays, which Python's types cannot say
+_Batch = TypeVar("_Batch")
 
-def concatenate(batches: Sequence[Any]) -> Any:
+
+def concatenate(batches: Sequence[_Batch]) -> _Batch:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
-def choose(condition: Any, first: Any, second: Any) -> Any:
+def take(batch: _Batch, rows: Tree) -> _Batch:
+    return jax.tree.map(lambda leaf: leaf[rows], batch)
+
+
+def length(batch: Tree) -> int:
+    return len(jax.tree.leaves(batch)[0])
+
+
+def choose(condition: Tree, first: _Batch, second: _Batch, xp: ModuleType = jnp) -> _Batch:
     """`where` over pytrees, with the condition on the leading axes."""
 
-    def pick(one: Any, other: Any) -> Any:
-        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, one.ndim)), one, other)
+    def pick(one: jax.Array, other: jax.Array) -> jax.Array:
+        trailing = (1,) * (jnp.ndim(one) - condition.ndim)
+        return xp.where(condition.reshape(condition.shape + trailing), one, other)
 
     return jax.tree.map(pick, first, second)
+
+
+def dotted_name(path: Sequence[Any]) -> str:
+    """A parameter's name in `draws=`, `improper=` and ArviZ. A lone array is "x"."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator=".") or "x"

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from jti.model.kernel import StepInfo, Terms, Tuning, weigh
 from jti.references.gaussian import times
-from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate
+from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate, key_from
+from jti.support.trees import Tree, choose
 
 MAX_DOUBLINGS = 6
 TARGET_ACCEPTANCE = {"hmc": 0.8, "nuts": 0.8, "random_walk": 0.35}
@@ -28,11 +29,21 @@ class Metric(NamedTuple):
     stretch: Any
 
 
+class Kick(NamedTuple):
+    """All the chance in one move of HMC."""
+
+    momentum: jax.Array
+    uniform: jax.Array
+
+
 def step(
-    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+    plan: Plan, context: Context, chance: Tree, particle: Particles, weights: Any, tuning: Tuning
 ) -> tuple[Particles, StepInfo]:
-    """Moves one chain with the model's own kernel or a built-in one."""
-    dtype = plan.density.dtype
+    """Moves one chain with the model's own kernel or a built-in one.
+
+    `chance` is a `Kick` for HMC, and otherwise a seed.
+    """
+    dtype, key = plan.density.dtype, chance if plan.kernel == "hmc" else key_from(chance)
     if plan.density.step:
         state, terms, info = plan.density.step(
             context.data, key, particle.state, Terms(*weights), tuning
@@ -42,6 +53,12 @@ def step(
         move = _hamiltonian if plan.uses_gradients else _random_walk
         particle, info = move(plan, context, key, particle, weights, tuning)
     return particle, StepInfo(*(jnp.asarray(value, dtype) for value in info))
+
+
+def _accept_or_stay(uniform: jax.Array, log_ratio: jax.Array, start: Tree, end: Tree) -> Tree:
+    """BlackJAX's Metropolis step, with its one random number given."""
+    chance = jnp.exp(jnp.minimum(log_ratio, 0))
+    return choose(uniform < chance, end, start), (uniform < chance, chance, None)
 
 
 def _hamiltonian(
@@ -69,19 +86,23 @@ def _hamiltonian(
             (force, point._replace(state=None)),
         )
 
-    algorithm = nuts if plan.kernel == "nuts" else hmc
-    end, info = algorithm.build_kernel(lambda *_: leapfrog)(
-        key,
-        hmc.HMCState(
-            particle.state,
-            weigh(weights, particle.terms),
-            (score(particle), particle._replace(state=None)),
-        ),
-        None,
-        tuning.step_size,
-        jnp.ones_like(particle.state),
-        MAX_DOUBLINGS if plan.kernel == "nuts" else tuning.num_steps,
+    start = hmc.HMCState(
+        particle.state,
+        weigh(weights, particle.terms),
+        (score(particle), particle._replace(state=None)),
     )
+    if plan.kernel == "nuts":
+        end, info = nuts.build_kernel(lambda *_: leapfrog)(
+            key, start, None, tuning.step_size, jnp.ones_like(particle.state), MAX_DOUBLINGS
+        )
+    else:
+        end, info, _ = hmc.hmc_proposal(
+            leapfrog,
+            lambda momentum, **_: jnp.sum(momentum**2) / 2,
+            tuning.step_size,
+            tuning.num_steps,
+            sample_proposal=_accept_or_stay,
+        )(key.uniform, integrators.IntegratorState(start.position, key.momentum, *start[1:]))
     force, point = end.logdensity_grad
     velocity = metric.drift + metric.stretch * (
         times(context.whitener, end.position) - metric.centre

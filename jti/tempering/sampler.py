@@ -1,9 +1,9 @@
-"""The host's handle on the compiled programs: it feeds them, and counts what they spend."""
+"""The host's handle on the model's programs: it feeds them, and counts what they spend."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -11,55 +11,84 @@ import numpy as np
 
 from jti.model.density import Data
 from jti.references.gaussian import Gaussian
-from jti.references.mixture import pack
+from jti.references.mixture import Drawable, PackedMixture, capacity, draw_from, pack
 from jti.runtime.budget import Budget
-from jti.runtime.devices import Devices, Program
-from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_plainly, evaluate_raw
-from jti.support.errors import KernelError
-from jti.tempering.chunk import (
-    Chains,
-    Noise,
-    Record,
-    Schedule,
-    Slots,
-    draw_noise,
-    key_from,
-    run_chunk,
-)
-from jti.tempering.kernels import Metric
+from jti.runtime.devices import Arrays, Devices, Grouped, Program, together
+from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_raw, key_from
+from jti.runtime.population import Population, even_rows
+from jti.support.trees import Tree, concatenate, length, take
 from jti.tempering.path import Path
 
 ALWAYS_DENSE = 128  # parameters up to which a matrix product costs no more than the rest of a step
+HEAVY_NUMBERS = 2**14  # making this many takes longer than handing the work to a thread
 PRIOR_PATH = Path()
+_REPORTED_AT_ONCE = 512
 
 
-def _over_used_blocks(plan: Plan, function: Callable[[Any], Any], rows: Any, count: Any) -> Any:
-    """Maps only the blocks that hold one of the first `count` rows, and leaves zeros after."""
-    blocks = jax.tree.map(lambda leaf: leaf.reshape(-1, plan.width, *leaf.shape[1:]), rows)
-    apply = jax.jit(  # so that it is traced once
-        lambda index: plan.over_chains(function, jax.tree.map(lambda leaf: leaf[index], blocks))
-    )
+def _over_blocks(plan: Plan, function: Callable[[Tree], Tree], rows: Tree, span: jax.Array) -> Tree:
+    """Maps the blocks of rows from `span[0]` to `span[1]`, and leaves zeros elsewhere."""
+    blocks = jax.tree.map(lambda leaf: leaf.reshape(-1, plan.together, *leaf.shape[1:]), rows)
+    apply = jax.jit(lambda index: jax.vmap(function)(take(blocks, index)))  # to trace it once
 
-    def add_block(index: Any, results: Any) -> Any:
+    def add_block(index: jax.Array, results: Tree) -> Tree:
         return jax.tree.map(lambda old, new: old.at[index].set(new), results, apply(index))
 
     results = jax.tree.map(
-        lambda leaf: jnp.zeros((plan.batches, *leaf.shape), leaf.dtype), apply.eval_shape(count)
+        lambda leaf: jnp.zeros((length(blocks), *leaf.shape), leaf.dtype), apply.eval_shape(span[0])
     )
-    results = jax.lax.fori_loop(jnp.zeros_like(count), -(-count // plan.width), add_block, results)
+    results = jax.lax.fori_loop(span[0], span[1], add_block, results)
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), results)
 
 
-def _sample_program(plan: Plan, data: Data, group: tuple[Any, Any]) -> Any:
-    return _over_used_blocks(plan, lambda seed: plan.density.sample(data, key_from(seed)), *group)
+def _sample(plan: Plan, shared: tuple[Data, jax.Array], seeds: jax.Array) -> Tree:
+    data, span = shared
+    return _over_blocks(plan, lambda seed: plan.density.sample(data, key_from(seed)), seeds, span)
 
 
-def _report_program(plan: Plan, data: Data, group: tuple[Any, Any]) -> Any:
-    return plan.over_chains(lambda state: plan.density.report(data, state), group[0])
+def _evaluate(plan: Plan, shared: tuple[Context, jax.Array], states: Tree) -> Particles:
+    context, span = shared
+    return _over_blocks(
+        plan, lambda state: evaluate_raw(plan, context, state)._replace(state=None), states, span
+    )
 
 
-def _evaluate_program(plan: Plan, context: Context, group: tuple[Any, Any]) -> Any:
-    return _over_used_blocks(plan, lambda state: evaluate_raw(plan, context, state)[1:], *group)
+def _report(plan: Plan, data: Data, states: Tree) -> Tree:
+    return plan.over_chains(lambda state: plan.density.report(data, state), states)
+
+
+def _evaluate_plainly(plan: Plan, data: Data, state: Tree) -> tuple[jax.Array, jax.Array]:
+    """One state's log prior and likelihood, with no batch and no gradient."""
+    return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)
+
+
+SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate)
+REPORT, PLAIN = Program(_report, seldom=True), Program(_evaluate_plainly, plain=True)
+
+
+def _filled(arrays: Arrays, states: Tree, used: int, *, room: int) -> Tree:
+    """A solver might never finish on a state of zeros, so the `used` rows repeat real ones."""
+    rows = arrays.xp.arange(arrays.worth_making(used, room)) % length(states)
+    return jax.tree.map(lambda leaf: arrays.padded(leaf[rows], room), states)
+
+
+def _seeds(arrays: Arrays, seed: jax.Array, used: int, *, room: int) -> jax.Array:
+    shape = arrays.worth_making(used, room), 2
+    return arrays.padded(arrays.generator(seed).integers(2**32, size=shape, dtype=np.uint32), room)
+
+
+def _reference_states(
+    arrays: Arrays, seed: jax.Array, source: Drawable, used: int, *, room: int, antithetic: bool
+) -> jax.Array:
+    count, rng = arrays.worth_making(used, room), arrays.generator(seed)
+    return arrays.padded(draw_from(source, rng, count, antithetic=antithetic, xp=arrays.xp), room)
+
+
+def _with_states(arrays: Arrays, group: tuple[Tree, Particles]) -> Particles:
+    return cleaned(group[1]._replace(state=group[0]), arrays.xp)
+
+
+def add_slices(arrays: Arrays, pair: tuple[Tree, Tree]) -> Tree:
+    return jax.tree.map(arrays.xp.add, *pair)
 
 
 class Sampler:
@@ -74,8 +103,9 @@ class Sampler:
         self._axes = Gaussian(
             np.zeros(size), np.eye(size) if size <= ALWAYS_DENSE else np.ones(size)
         )
-        self._context: tuple[Path, Context] | None = None
-        self._blanks: dict[int, Particles] = {}
+        self._contexts: WeakKeyDictionary[Path, Context] = WeakKeyDictionary()
+        self._drawables: WeakKeyDictionary[Path, Drawable] = WeakKeyDictionary()
+        self._blanks: dict[int, Grouped[Particles]] = {}
 
     @property
     def population(self) -> int:
@@ -84,166 +114,199 @@ class Sampler:
     def basis(self, path: Path) -> Gaussian:
         return path.basis or self._axes
 
-    def compile_ahead(self, *others: tuple[Program, Any, Any]) -> None:
-        """Compiles the programs of a usual run side by side, in the order they will be needed."""
-        room = self.blank(self.plan.batches * self.plan.width)
-        rows, seeds = (room.state, np.int32(0)), np.zeros((room.length, 2), np.uint32)
-        programs: list[tuple[Program, Any, Any]] = [
-            (_sample_program, self.data, (seeds, np.int32(0))),
-            (_evaluate_program, self.context(PRIOR_PATH), rows),
-            *others,
-            (_report_program, self.data, rows),
-            (evaluate_plainly, self.data, room.take(0).state),
-        ]
-        for program in programs:
+    def compile_ahead(self, *others: tuple[Program, Tree, Grouped[Tree]]) -> None:
+        """Compiles the programs of a usual run side by side, with the slowest among `others`."""
+        span, room = np.zeros(2, np.int32), self.plan.room
+        states = self.blank(room).select(lambda particles: particles.state)
+        one, seed = self.devices.scatter([self._blank_state()]), self.seeds_by_group(blank=True)
+        self.start_compiling(PLAIN, self.data, one)
+        self.start_compiling(
+            SAMPLE, (self.data, span), self.devices.arrange(_seeds, seed, 0, room=room)
+        )
+        self.start_compiling(EVALUATE, (self.context(PRIOR_PATH), span), states)
+        for program in others:
             self.start_compiling(*program)
+        few = self.blank(min(room, _REPORTED_AT_ONCE)).select(lambda particles: particles.state)
+        self.start_compiling(REPORT, self.data, few)
 
-    def start_compiling(self, program: Program, shared: Any, group: Any) -> None:
+    def start_compiling(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> None:
         self.budget.require()
-        self.devices.compile(program, self.plan, shared, group)
+        self.devices.compile(program, self.plan, shared, grouped)
 
     def seeds(self, count: int) -> np.ndarray:
         return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
 
-    def draw_prior_states(self, count: int) -> Any:
-        return self._map_rows(_sample_program, self.data, self.seeds(count), self.budget)
+    def seeds_by_group(self, *, blank: bool = False) -> Grouped[np.ndarray]:
+        groups = self.devices.groups
+        seeds = np.zeros((groups, 2), np.uint32) if blank else self.seeds(groups)
+        return self.devices.scatter(list(seeds))
 
-    def draw_base(self, path: Path, count: int, *, antithetic: bool = False) -> Particles:
+    def draw_prior_states(self, count: int) -> Tree:
+        parts = [
+            self.devices.gather(self._prior_states(each), each) for each in self._shares(count)
+        ]
+        return take(concatenate(sum(parts, [])), slice(count))
+
+    def draw_base(self, path: Path, count: int, *, antithetic: bool = False) -> Population:
         """Exact draws from the start of a path."""
-        if not path.reference:
-            return self.evaluate(self.draw_prior_states(count), path)
-        states = path.reference.draw(self.rng, count, antithetic=antithetic)
-        if "while" not in self.plan.operations:
-            return self.evaluate(states, path)
-        # A block waits for its slowest solve, so the far draws share as few blocks as they can.
-        order = np.argsort(path.reference.squared_distances(states).min(0))
-        return self.evaluate(states[order], path).take(np.argsort(order))
+        parts = [
+            Population.of(
+                self.devices, self.draw_in_groups(path, each, antithetic=antithetic), each
+            )
+            for each in self._shares(count)
+        ]
+        return Population.joined(parts).take(slice(count))
 
-    def evaluate(self, states: Any, path: Path = PRIOR_PATH) -> Particles:
+    def draw_in_groups(
+        self, path: Path, each: int, *, antithetic: bool = False
+    ) -> Grouped[Particles]:
+        """A room for each group, with `each` exact draws at its start."""
+        self.budget.require()
+        groups, room, used = self.devices.groups, self.plan.room, self._whole_blocks(each)
+        if not path.reference:
+            states = self._prior_states(each)
+        elif "while" in self.plan.operations:
+            # A block waits for its slowest solve, so far draws share as few blocks as they can.
+            points = path.reference.draw(
+                self.rng, groups * (each + each % 2), antithetic=antithetic
+            )
+            order = np.argsort(path.reference.squared_distances(points).min(0))
+            drawn = Population.from_host(self.devices, self.evaluate(points[order], path))
+            return drawn.in_groups(np.argsort(order)[even_rows(len(points), groups, room)])
+        else:
+            if path not in self._drawables:
+                source = path.reference.drawable(self.devices.bucket(len(path.reference.weights)))
+                self._drawables[path] = self.devices.share(self.floats(source))
+            states = self.devices.arrange(
+                _reference_states,
+                self.seeds_by_group(),
+                self._drawables[path],
+                used,
+                heavy=used * self.density.size > HEAVY_NUMBERS,
+                room=room,
+                antithetic=antithetic,
+            )
+        found = self._in_slices(EVALUATE, self.context(path), states, each, path.likelihood)
+        self.budget.evaluations += each * groups
+        return self.devices.arrange(_with_states, together(states, found))
+
+    def evaluate(self, states: Tree, path: Path = PRIOR_PATH) -> Particles:
         return cleaned(self.evaluate_raw(states, path), np)
 
-    def evaluate_raw(self, states: Any, path: Path = PRIOR_PATH) -> Particles:
+    def evaluate_raw(self, states: Tree, path: Path = PRIOR_PATH) -> Particles:
         self.budget.require()
         states, context = self.as_states(states), self.context(path)
-        terms, gradients = self._map_rows(
-            _evaluate_program, context, states, self.budget, path.likelihood
+        found = self._map_rows(
+            lambda rows, each: self._in_slices(EVALUATE, context, rows, each, path.likelihood),
+            states,
+            self.plan.room,
         )
-        self.budget.evaluations += len(terms)
-        return Particles(states, terms, gradients)
+        self.budget.evaluations += found.length
+        return found._replace(state=states)
 
-    def report(self, states: Any) -> Any:
+    def report(self, states: Tree) -> Tree:
         """States in the user's coordinates, even when the budget is spent."""
-        return self._map_rows(_report_program, self.data, self.as_states(states), Budget())
-
-    def advance(
-        self,
-        path: Path,
-        chains: list[Chains],
-        slots: list[Slots],
-        sweeps: int,
-        num_steps: int,
-        ladders: int = 0,
-    ) -> tuple[list[Chains], list[Record]]:
-        """Runs one chunk in every group, offering exact draws to its `ladders`."""
-        width = len(slots[0].beta)
-        offers = [self.blank(self.plan.batches * width)] * len(chains)
-        if each := ladders * -(-sweeps // 2):
-            drawn = self.draw_base(path, each * len(chains))
-            rows = np.arange(offers[0].length) % each
-            offers = [drawn.take(rows + each * group) for group in range(len(chains))]
-        else:
-            self.budget.require()
-        slots, noises = self.floats(slots), [self._noise(self.rng, width) for _ in chains]
-        task, records = (run_chunk, path.likelihood), None
-        for ends in self.budget.slices(task, sweeps, weight=num_steps * width * len(chains)):
-            counts = np.array([*ends, num_steps, ladders], np.int32)
-            shared = self.context(path), Schedule(self.floats(path.direction), *counts)
-            groups = list(zip(noises, chains, slots, offers))
-            chains, new = map(list, zip(*self.map(run_chunk, shared, groups)))
-            records = jax.tree.map(np.add, records, new) if records else new
-        assert records
-        self.budget.evaluations += int(sum(record.info.evaluations.sum() for record in records))
-        if self.density.kernel and any(record.info.failed.any() for record in records):
-            raise KernelError(self.density.kernel.failure)
-        return chains, records
+        room = min(self.plan.room, _REPORTED_AT_ONCE)
+        return self._map_rows(
+            lambda rows, _: self.devices.run(REPORT, self.plan, self.data, rows, Budget()),
+            self.as_states(states),
+            room,
+        )
 
     def context(self, path: Path) -> Context:
-        if self._context is None or self._context[0] is not path:
-            shape: Any = None, None, None
+        if path not in self._contexts:
+            shape: Tree = None, None, None
             if self.density.continuous:
                 basis, mixture = self.basis(path), path.reference
-                reference = (
-                    pack(mixture.components, mixture.heights(), basis.factor, mixture.radial())
-                    if mixture
-                    else pack([], [], basis.factor)
-                )
-                shape = self.floats((reference, basis.factor, basis.whitener, path.warp))
-            shared = self.devices.share((np.bool_(path.likelihood), *shape))
-            self._context = path, Context(self.data, *shared)
-        return self._context[1]
+                components = (mixture.components, mixture.heights()) if mixture else ([], [])
+                reference = self.packed(*components, basis, mixture.radial() if mixture else None)
+                axes = self.floats((basis.factor, basis.whitener, path.warp))
+                shape = reference, *self.devices.share(axes)
+            flag = self.devices.share(np.array(path.likelihood))
+            self._contexts[path] = Context(self.data, flag, *shape)
+        return self._contexts[path]
 
-    def blank(self, count: int) -> Particles:
+    def packed(
+        self, parts: list[Gaussian], heights: Tree, like: Gaussian, radial: np.ndarray | None = None
+    ) -> PackedMixture:
+        """A mixture on the devices, padded so that more components compile nothing."""
+        mixture = self.floats(pack(parts, heights, like.factor, radial))
+        rows = np.arange(capacity(len(like.mean), like.factor.ndim == 2)) % len(mixture.heights)
+        components = self.devices.share((mixture.heights, mixture.means, mixture.whiteners), rows)
+        return PackedMixture(*self.devices.share((mixture.used, mixture.radial)), *components)
+
+    def blank(self, rows: int) -> Grouped[Particles]:
         """Particles full of zeros, for arguments that a call will not read."""
-        if count not in self._blanks:
+        if rows not in self._blanks:
             size, dtype = self.density.size, self.density.dtype
-            self._blanks[count] = Particles(
-                jax.tree.map(
-                    lambda leaf: np.zeros((count, *leaf.shape), leaf.dtype),
-                    self.density.sample.outputs,
-                ),
-                np.zeros((count, 3), dtype),
-                np.zeros((count, 3, size), dtype) if self.density.continuous else None,
-            )
-        return self._blanks[count]
+            gradients = np.zeros((3, size), dtype) if self.density.continuous else None
+            one = take(Particles(self._blank_state(), np.zeros(3, dtype), gradients), np.newaxis)
+            everyone = self.devices.scatter([one] * self.devices.groups)
+            self._blanks[rows] = self.devices.arrange(_filled, everyone, 1, room=rows)
+        return self._blanks[rows]
 
-    def blank_chunk(self, path: Path = PRIOR_PATH) -> tuple[Program, Any, Any]:
-        """A built-in kernel's chunk, with arguments of the right shapes."""
-        width = self.plan.width
-        chains, offers = self.blank(width), self.blank(self.plan.batches * width)
-        number, index, flag = chains.log_prior, np.zeros(width, np.int32), np.zeros(width, bool)
-        metric, pairs = Metric(*[chains.state] * 4), np.stack([index, index], 1)
-        slots = Slots(number, chains.terms, number, metric, index, pairs, flag)
-        noise = self._noise(np.random.default_rng(0), width)
-        shared = self.context(path), Schedule(chains.terms[0], *index[:4])
-        return run_chunk, shared, (noise, Chains(chains, flag), slots, offers)
-
-    def floats(self, tree: Any) -> Any:
+    def floats(self, tree: Tree) -> Tree:
         """In the run's precision."""
         dtype = self.density.dtype
         return jax.tree.map(
             lambda leaf: leaf.astype(dtype, copy=False) if leaf.dtype.kind == "f" else leaf, tree
         )
 
-    def map(
-        self, program: Program, shared: Any, groups: list[Any], budget: Budget | None = None
-    ) -> list[Any]:
-        at_once = self.devices.groups
-        return [
-            result
-            for start in range(0, len(groups), at_once)
-            for result in self.devices.map(
-                program, self.plan, shared, groups[start : start + at_once], budget or self.budget
-            )
-        ]
-
-    def _noise(self, rng: np.random.Generator, width: int) -> Noise:
-        return self.floats(draw_noise(rng, width, jittered=self.density.continuous))
-
-    def as_states(self, states: Any) -> Any:
+    def as_states(self, states: Tree) -> Tree:
         return self.floats(states) if self.density.continuous else states
 
+    def run(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> Grouped[Tree]:
+        return self.devices.run(program, self.plan, shared, grouped, self.budget)
+
+    def map(self, program: Program, shared: Tree, parts: Sequence[Tree]) -> list[Tree]:
+        """Runs a program on any number of groups from the host, and brings back the results."""
+        devices, results = self.devices, []
+        for start in range(0, len(parts), devices.groups):
+            some = parts[start : start + devices.groups]
+            results += devices.gather(self.run(program, shared, devices.scatter(some)))[: len(some)]
+        return results
+
+    def _blank_state(self) -> Tree:
+        outputs = self.density.sample.outputs
+        return jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), outputs)
+
+    def _shares(self, count: int) -> list[int]:
+        """Each group's rows in each call. They are even, which keeps antithetic pairs whole."""
+        each, room = 2 * -(-count // (2 * self.devices.groups)), self.plan.room
+        return [min(room, each - done) for done in range(0, each, room)]
+
+    def _whole_blocks(self, rows: int) -> int:
+        step = max(self.plan.together, 2)
+        return -(-rows // step) * step
+
+    def _prior_states(self, each: int) -> Grouped[Tree]:
+        used, room = self._whole_blocks(each), self.plan.room
+        seeds = self.devices.arrange(_seeds, self.seeds_by_group(), used, room=room)
+        return self._in_slices(SAMPLE, self.data, seeds, each)
+
+    def _in_slices(
+        self, program: Program, shared: Tree, rows: Grouped[Tree], each: int, kind: Hashable = None
+    ) -> Grouped[Tree]:
+        """Runs a program on the first `each` rows of every group, in calls that stay short."""
+        total = None
+        for span in self.budget.slices((program, kind), -(-each // self.plan.together)):
+            new = self.run(program, (shared, np.array(span, np.int32)), rows)
+            total = self.devices.arrange(add_slices, together(total, new)) if total else new
+        assert total
+        return total
+
     def _map_rows(
-        self, program: Program, shared: Any, states: Any, budget: Budget, costly: bool = True
-    ) -> Any:
+        self, apply: Callable[[Grouped[Tree], int], Grouped[Tree]], states: Tree, room: int
+    ) -> Tree:
         """Applies a program of fixed size to any number of states, shared evenly by the groups."""
-        count, width = len(jax.tree.leaves(states)[0]), self.plan.width
-        blocks, parts = -(-count // self.population), []
-        for first, last in budget.slices((program, costly), blocks, most=self.plan.batches):
-            each, groups = (last - first) * width, []
-            for start in range(first * self.population, min(last * self.population, count), each):
-                rows = np.minimum(start + np.arange(self.plan.batches * width), count - 1)
-                padded = jax.tree.map(lambda leaf, rows=rows: leaf[rows], states)
-                groups.append((padded, np.int32(min(each, count - start))))
-            results = self.map(program, shared, groups, budget)
-            parts += jax.tree.map(lambda leaf, each=each: leaf[:each], results)
-        return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:count], *parts)
+        devices, count, parts = self.devices, length(states), []
+        for start in range(0, count, room * devices.groups):
+            now = min(count - start, room * devices.groups)
+            busy = min(devices.groups, -(-now // min(self.plan.together, room)))
+            each = -(-now // busy)
+            rows = start + even_rows(now, busy, devices.bucket(each))
+            grouped = devices.scatter([take(states, part) for part in rows])
+            grouped = devices.arrange(_filled, grouped, self._whole_blocks(each), room=room)
+            found = concatenate(devices.gather(apply(grouped, each), each)[:busy])
+            parts.append(take(found, slice(now)))
+        return parts[0] if len(parts) == 1 else concatenate(parts)

@@ -18,6 +18,7 @@ from jti.tempering.sampler import Sampler
 TRAJECTORY = math.pi / 2
 # Chains near the posterior give the number and have few rungs, so they can afford more steps.
 PATIENCE = 3
+METRIC_DRAWS = 128  # enough for scales good to a tenth
 
 
 def first_step_size(sampler: Sampler) -> float:
@@ -65,7 +66,7 @@ def fit_metric(
     """A rung's metric from draws near it, along the shared basis."""
     if not sampler.density.continuous:
         return None
-    basis, rows = sampler.basis(path), slice(256)
+    basis, rows = sampler.basis(path), slice(METRIC_DRAWS)
     position = times(basis.whitener, particles.state[rows].astype(float))
     gradients = np.nan_to_num(particles.gradients[rows].astype(float), posinf=0, neginf=0)
     score = times(basis.factor.T, path.weights(beta) @ gradients)

@@ -7,25 +7,26 @@ the walk's draws enters an estimate.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import numpy as np
 
-from jti.runtime.particles import Particles
+from jti.runtime.population import Population, even_rows
 from jti.support.errors import ModelError
-from jti.support.trees import concatenate
+from jti.support.trees import take
 from jti.tempering import tuning
-from jti.tempering.chunk import Chains, Slots
+from jti.tempering.chunk import Settings
 from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, next_beta
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
+from jti.tempering.sweeps import as_chains, side_by_side, sweep
 
 STEP_SHARE = 0.35
 # Exact draws are so cheap that a reference with this effective share needs no rung in between.
 DIRECT_SHARE = 0.04
 MAX_MOVES = 4
+LONGEST_STEP = 0.9  # in a rung's own scales; a longer one would step over its shape
 
 
 @dataclass
@@ -35,46 +36,86 @@ class Rungs:
     betas: np.ndarray
     step_size: np.ndarray
     metric: Metric | None
-    draws: list[Particles]
+    draws: list[Population]
 
 
 def move_population(
     sampler: Sampler,
     path: Path,
     beta: float,
-    particles: Particles,
-    step_size: float | np.ndarray,
+    population: Population,
+    step_size: float,
     metric: Metric | None,
     sweeps: int = 1,
     *,
     patient: bool = False,
-) -> tuple[Particles, np.ndarray]:
-    """Moves independent chains at one β; returns them and each one's mean acceptance."""
-    width = sampler.plan.width
-    own, nobody = np.arange(width, dtype=np.int32), np.zeros(width, bool)
-    betas, weights, metrics = jax.tree.map(
-        lambda leaf: np.repeat(np.asarray(leaf)[None], width, 0), (beta, path.weights(beta), metric)
-    )
-    slots = [
-        Slots(betas, weights, steps, metrics, own, np.stack([own, own], 1), nobody)
-        for steps in np.broadcast_to(step_size, particles.length).reshape(-1, width)
-    ]
-    starts = range(0, particles.length, width)
-    chains = [Chains(particles.take(slice(start, start + width)), nobody) for start in starts]
+    caution: np.ndarray | None = None,
+) -> tuple[Population, np.ndarray]:
+    """Moves independent chains at one β; returns them and the mean acceptance of each group.
+
+    With `caution`, a factor on each chain's step, it returns each chain's acceptance.
+    """
+    devices, width = sampler.devices, sampler.plan.width
     num_steps = tuning.choose_num_steps(
-        sampler, float(np.max(step_size)), patient=patient or bool(path.reference)
+        sampler,
+        step_size * (1 if caution is None else caution.max()),
+        patient=patient or bool(path.reference),
     )
-    chains, records = sampler.advance(path, chains, slots, sweeps, num_steps)
-    acceptance = np.concatenate([record.info.acceptance[:sweeps].mean(0) for record in records])
-    return concatenate([chain.particles for chain in chains]), acceptance
+    settings = Settings(np.array(beta), path.weights(beta), np.array(step_size), metric)
+    moved, acceptance = [], []
+    for start in range(0, population.length, sampler.population):
+        count = min(population.length - start, sampler.population)
+        members, each = start + even_rows(count, devices.groups, width), -(-count // devices.groups)
+        last_slots = np.array([each - 1]) if caution is None else np.arange(each)
+        chains, _, totals = sweep(
+            sampler,
+            side_by_side(sampler, path, settings, num_steps, last_slots),
+            as_chains(sampler, population.in_groups(members), width),
+            sweeps,
+            caution=None if caution is None else caution[members],
+        )
+        ends = Population.of(devices, chains.select(lambda chains: chains.particles), each)
+        moved.append(ends.take(slice(count)))
+        acceptance.append(totals.acceptance.ravel()[:count] * len(last_slots) / (each * sweeps))
+    return Population.joined(moved), np.concatenate(acceptance)
 
 
-def retrace(sampler: Sampler, path: Path, rungs: Rungs, particles: Particles) -> Particles:
+class Walker:
+    """A population at one β after another, whose metric and step size follow it."""
+
+    def __init__(self, sampler: Sampler, path: Path, population: Population) -> None:
+        self.sampler, self.path, self.population = sampler, path, population
+        self.step_size = tuning.first_step_size(sampler)
+        self.beta = 0.0
+        self.metric: Metric | None = None
+
+    def resample(self, log_weights: np.ndarray) -> None:
+        members = resample(self.sampler.rng, log_weights, self.sampler.population)
+        self.population = self.population.take(members)
+
+    def go_to(self, beta: float) -> None:
+        self.beta = beta
+        if self.sampler.density.continuous:
+            some = self.population.take(slice(tuning.METRIC_DRAWS)).on_host()
+            self.metric = tuning.fit_metric(self.sampler, self.path, beta, some, self.metric)
+
+    def move(self, sweeps: int = 1) -> None:
+        sampler = self.sampler
+        self.population, acceptance = move_population(
+            sampler, self.path, self.beta, self.population, self.step_size, self.metric, sweeps
+        )
+        adapted = tuning.adapt_step_size(
+            sampler, self.step_size, acceptance.mean(), longest=LONGEST_STEP
+        )
+        self.step_size = float(adapted)
+
+
+def retrace(sampler: Sampler, path: Path, rungs: Rungs, chains: Population) -> Population:
     """Takes chains up known rungs without resampling, so each ends in the basin it came upon."""
     for rung, (beta, step_size) in enumerate(zip(rungs.betas, rungs.step_size)):
-        metric = jax.tree.map(lambda leaf, rung=rung: leaf[rung], rungs.metric)
-        particles, _ = move_population(sampler, path, beta, particles, step_size, metric, sweeps=3)
-    return particles
+        metric = take(rungs.metric, rung)
+        chains, _ = move_population(sampler, path, beta, chains, step_size, metric, sweeps=3)
+    return chains
 
 
 def resample(rng: np.random.Generator, log_weights: np.ndarray, count: int) -> np.ndarray:
@@ -91,36 +132,30 @@ def _still_remembers(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.min(np.corrcoef(ranks)) > 0.5)
 
 
-def walk(sampler: Sampler, path: Path, particles: Particles) -> Rungs:
+def walk(sampler: Sampler, path: Path, exact: Population) -> Rungs:
     """Walks from exact draws at β = 0 to β = 1."""
-    beta, step_size, metric = 0.0, tuning.first_step_size(sampler), None
-    stages: list[tuple[Any, ...]] = []
-    while beta < 1:
+    walker = Walker(sampler, path, exact)
+    stages: list[tuple[float, float, Metric | None, Population]] = []
+    while walker.beta < 1:
         if len(stages) >= 4 * MAX_RUNGS:
             raise ModelError(
-                f"The ladder has reached only β = {beta:.3g} after {len(stages)} steps. The "
+                f"The ladder has reached only β = {walker.beta:.3g} after {len(stages)} steps. The "
                 "likelihood is unbounded, or thousands of prior standard deviations from the prior."
             )
-        integrand = path.integrand(particles.terms)
-        final_share = DIRECT_SHARE if path.reference and beta == 0 else STEP_SHARE
-        previous, beta = beta, next_beta(beta, integrand, STEP_SHARE, final_share)
-        particles = particles.take(
-            resample(sampler.rng, (beta - previous) * integrand, sampler.population)
-        )
-        metric = tuning.fit_metric(sampler, path, beta, particles, metric)
-        before = path.integrand(particles.terms)
+        integrand = path.integrand(walker.population.terms)
+        final_share = DIRECT_SHARE if path.reference and walker.beta == 0 else STEP_SHARE
+        beta = next_beta(walker.beta, integrand, STEP_SHARE, final_share)
+        walker.resample((beta - walker.beta) * integrand)
+        walker.go_to(beta)
+        before = path.integrand(walker.population.terms)
         for _ in range(MAX_MOVES):
-            particles, acceptance = move_population(
-                sampler, path, beta, particles, step_size, metric
-            )
-            step_size = float(
-                tuning.adapt_step_size(sampler, step_size, acceptance.mean(), longest=0.9)
-            )
-            if not _still_remembers(before, path.integrand(particles.terms)):
+            walker.move()
+            if not _still_remembers(before, path.integrand(walker.population.terms)):
                 break
         # The longer the ladder, the fewer chains each rung will have.
-        kept = len(before) if beta == 1 else max(2 * len(before) // (len(stages) + 2), 4)
-        stages.append((beta, step_size, metric, particles.take(np.arange(kept))))
+        count = len(before) if beta == 1 else max(2 * len(before) // (len(stages) + 2), 4)
+        kept = walker.population.take(slice(count)).compacted()
+        stages.append((beta, walker.step_size, walker.metric, kept))
     betas, step_sizes, metrics, draws = zip(*stages)
     stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *metrics)
     return Rungs(np.array(betas), np.array(step_sizes), stacked, list(draws))

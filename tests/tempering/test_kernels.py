@@ -1,4 +1,5 @@
 import itertools
+from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from scipy import special
 
 import jti
 from benchmarks.problems import gaussian
+from jti.runtime import devices
 from jti.tempering import kernels
 
 COUPLING = np.random.default_rng(0).normal(0, 0.6, (8, 8))
@@ -59,10 +61,8 @@ def test_broken_hmc_is_wrong_and_flagged(key, monkeypatch):
         return sound(plan, context, key, particle, weights.at[1].multiply(0.4), tuning)
 
     monkeypatch.setattr(kernels, "step", overheated)
-    model = jti.Model(
-        case.model.prior, lambda *args: case.model.log_likelihood(*args), case.model.args
-    )
-    result = jti.evidence(key, model, path="prior", throw=False, max_evaluations=1e6)
+    monkeypatch.setattr(devices, "_compiled", OrderedDict())
+    result = jti.evidence(key, case.model, path="prior", throw=False, max_evaluations=1e6)
     assert_wrong_and_flagged(result, case.truth)
 
 

@@ -23,11 +23,12 @@ from jti.apps.structure.genotypes import Genotypes
 from jti.apps.structure.models import population_model
 from jti.apps.structure.partitions import aligned
 from jti.apps.structure.rivals import Rivals, find_rivals
+from jti.support.budgets import PerUsualBatch
 from jti.support.progress import status
 from jti.support.validation import generator_from, require_positive
 
 TOLERANCE = 0.1
-MAX_SWEEPS = 2_000_000
+MAX_SWEEPS = PerUsualBatch(2_000_000)
 MAX_GENE_COPIES = 20_000_000
 
 

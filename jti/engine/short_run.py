@@ -1,0 +1,230 @@
+"""The shortest run, for a whole stack of models at once.
+
+It takes a full run's steps, without its repairs: the search, a Laplace fit, chains from the prior,
+and a reference leg of one rung. A model that shows any sign of trouble is left for a full run.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jti.checks import thresholds
+from jti.checks.convergence import series_problems
+from jti.checks.densities import plain_evaluation_problems
+from jti.checks.saturation import check_saturation
+from jti.engine.rounds import growth_to_reach
+from jti.engine.state import REFERENCE
+from jti.estimators.guarded import Estimate, estimate
+from jti.model.density import Data
+from jti.modes import surprise
+from jti.modes.climb import climb
+from jti.modes.laplace import differences
+from jti.references.fitting import mixture_of
+from jti.references.gaussian import Gaussian
+from jti.references.mixture import PackedMixture
+from jti.results.result import Result
+from jti.runtime.particles import SENTINEL, Particles, Plan, cleaned
+from jti.support.errors import ModelError
+from jti.support.trees import Tree, take
+from jti.tempering.ladder import effective_share
+from jti.tempering.stack import ROWS, Stack, over_models
+from jti.tempering.walk import resample
+
+MAX_SIZE = 32
+PRIOR_DRAWS = 512
+FIRST_DRAWS, MOST_DRAWS, KEPT_DRAWS = 2048, 2**16, 512
+WARMING_SWEEPS, SETTLING_SWEEPS, SWEEPS = 12, 4, 16
+_NUM_STEPS = 3
+_LADDER = np.array([0.0, 1.0])
+
+
+class _Fits(NamedTuple):
+    """By model, a Laplace fit in whose axes the prior is uncorrelated too."""
+
+    model: np.ndarray
+    mean: np.ndarray
+    factor: np.ndarray
+    prior_curvature: np.ndarray  # along each axis
+    chains: Particles
+
+    def whiten(self, states: np.ndarray) -> np.ndarray:
+        return (states - self.mean[:, None]) @ np.linalg.inv(self.factor).mT
+
+
+def _rank(plan: Plan, data: Data, common: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
+    (lanes, rounds), (origin, pool, height, mean, whitener) = common, own
+    known = PackedMixture(1, None, height[None], mean[None], whitener[None])
+    sieve = surprise.Sieve(data, pool, known, *rounds)
+    return surprise.rank(plan, sieve, lanes._replace(origin=origin))
+
+
+_RANK = over_models(_rank)
+
+
+def short_runs(stack: Stack, models: np.ndarray, tolerance: float) -> dict[int, Result]:
+    """Results for those of `models` whose posterior proves to be one nearly Gaussian mode."""
+    with np.errstate(all="ignore"):
+        draws = stack.evaluate_raw(models, stack.draw_prior_states(models, PRIOR_DRAWS))
+        if not (ordinary := _are_ordinary(draws)).any():
+            return {}
+        fits = _search(stack, models[ordinary], draws.take(ordinary))
+        return _integrate(stack, fits, tolerance) if len(fits.model) else {}
+
+
+def _centre_and_scale(draws: Particles) -> tuple[np.ndarray, np.ndarray]:
+    centre = draws.state.mean(1, keepdims=True)
+    return centre, np.abs(draws.state - centre).mean(1, keepdims=True)
+
+
+def _are_ordinary(draws: Particles) -> np.ndarray:
+    """Whether the model works at every prior draw, and the draws follow the prior's density."""
+    centre, scale = _centre_and_scale(draws)
+    bounded, slopes = np.tanh((draws.state - centre) / scale), draws.prior_gradient * scale
+    stein = np.concatenate([slopes, bounded * slopes + 1 - bounded**2], 2)  # of mean zero
+    follow = stein.mean(1) ** 2 * PRIOR_DRAWS < thresholds.ALARM**2 * stein.var(1)
+    finite = ((draws.terms > SENTINEL) & (draws.terms < np.inf)).all((1, 2))
+    return finite & np.isfinite(draws.gradients).all((1, 2, 3)) & follow.all(1)
+
+
+def _climb(
+    stack: Stack, models: np.ndarray, starts: np.ndarray, scale: np.ndarray, prior_weight: Tree = 1
+) -> np.ndarray:
+    trials = starts.copy()
+
+    def evaluate(states: np.ndarray, climbers: np.ndarray) -> Particles:
+        place, row = np.divmod(climbers, ROWS)
+        trials[place, row], (busy, place) = states, np.unique(place, return_inverse=True)
+        return cleaned(stack.evaluate_raw(models[busy], trials[busy]).take((place, row)), np)
+
+    weights = np.tile([1.0, 1.0, 0.0], (len(models), ROWS, 1))
+    weights[..., 0] = prior_weight
+    by_climber = starts, weights, np.broadcast_to(scale, starts.shape)
+    ends = climb(evaluate, *(part.reshape(-1, part.shape[2]) for part in by_climber))
+    return ends.reshape(starts.shape)
+
+
+def _search(stack: Stack, models: np.ndarray, draws: Particles) -> _Fits:
+    """Fits for the models whose climbs, from blind and from surprising points, end in one mode."""
+    sampler, (centre, scale) = stack.sampler, _centre_and_scale(draws)
+    starts = _climb(stack, models, draws.state[:, :ROWS], scale, np.arange(ROWS) % 2)
+    ends = cleaned(stack.evaluate_raw(models, _climb(stack, models, starts, scale)), np)
+    best = ends.take((np.arange(len(models)), ends.log_posterior.argmax(1)))
+    mean, axes = best.state, np.eye(scale.shape[2])
+    factor, peaked = axes * scale / 100, np.ones(len(models), bool)
+    for _ in range(2):  # the first fit gives the second its step
+        hessians = differences(partial(stack.evaluate_raw, models), mean, factor, axes)
+        curvature, turn = np.linalg.eigh(_symmetric(hessians.sum(0)))
+        peaked &= (curvature > 0).all(1)
+        change = turn / np.sqrt(np.where(peaked[:, None], curvature, 1))[:, None]
+        factor = factor @ change
+    prior_curvature, turn = np.linalg.eigh(_symmetric(change.mT @ hessians[0] @ change))
+    fits = _Fits(models, mean, factor @ turn, prior_curvature, draws.take(np.s_[:, :ROWS]))
+
+    lanes, pulls = surprise.lay_lanes(sampler.rng, surprise.LANES_PER_GROUP, PRIOR_DRAWS)
+    each_round = surprise.LANES_PER_GROUP * surprise.points_per_round(sampler.plan)
+    rounds = math.ceil(surprise.points_to_rank(sampler.plan, 1, math.inf) / each_round)
+    origin = centre + pulls[:, None] * (mean[:, None] - centre)
+    own = origin, draws.state - centre, best.log_posterior, mean, np.linalg.inv(fits.factor)
+    common = sampler.floats(lanes), np.array([0, rounds], np.int32)
+    points, surprises = stack.map(_RANK, models, common, own, each_round)
+    stack.evaluations[models] += rounds * each_round
+    starts = np.take_along_axis(points, np.argsort(-surprises)[:, :ROWS, None], 1)
+    everyone = np.concatenate([ends.state, _climb(stack, models, starts, scale)], 1)
+    alone = ((fits.whiten(everyone) ** 2).sum(2) < 1).all(1)
+    # A prior's tails can be far wider than its curvature at the mode says.
+    widest = fits.whiten(draws.state).var(1)
+    fits = fits._replace(prior_curvature=np.clip(np.maximum(prior_curvature, 1 / widest), 1e-30, 1))
+    return take(fits, peaked & alone)
+
+
+def _symmetric(matrices: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(matrices + matrices.mT, posinf=0, neginf=0) / 2
+
+
+def _posterior_chains(stack: Stack, fits: _Fits) -> Particles:
+    """By model, sweep and chain. They come from the prior, and so find mass where no climb ends."""
+    chains, curvature, kept = fits.chains, fits.prior_curvature, []
+    for remaining in [*np.linspace(1, 0, WARMING_SWEEPS), *[0] * (SETTLING_SWEEPS + SWEEPS)]:
+        betas = curvature.min(1) ** remaining
+        scale = (curvature + betas[:, None] * (1 - curvature)) ** -0.5
+        chains = stack.move(fits.model, chains, betas, fits.factor, scale, _NUM_STEPS)
+        kept.append(chains.without_gradients())
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *kept[-SWEEPS:])
+
+
+def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]:
+    rng, size = stack.sampler.rng, fits.mean.shape[1]
+    standard = mixture_of([Gaussian(np.zeros(size), np.ones(size))], np.ones(1))
+
+    def integrand(fits: _Fits, white: np.ndarray, found: Particles) -> np.ndarray:
+        log_reference = standard.log_density(np.vecdot(white, white).reshape(1, -1))
+        volumes = np.linalg.slogdet(fits.factor)[1][:, None]
+        return found.log_posterior - log_reference.reshape(white.shape[:2]) + volumes
+
+    chains = _posterior_chains(stack, fits)
+    series = integrand(fits, fits.whiten(chains.state), chains).reshape(-1, 1, SWEEPS, ROWS)
+    base: list[list[np.ndarray]] = [[] for _ in fits.model]
+    wanted, passed = np.full(len(base), FIRST_DRAWS), {}
+    while len(rows := np.flatnonzero(wanted)):
+        some = take(fits, rows)
+        white = standard.draw(rng, len(rows) * FIRST_DRAWS, antithetic=True)
+        white = white.reshape(len(rows), FIRST_DRAWS, size)
+        drawn = stack.evaluate_raw(some.model, some.mean[:, None] + white @ some.factor.mT)
+        for place, (row, new) in enumerate(zip(rows, integrand(some, white, drawn))):
+            base[row].append(np.where(new <= SENTINEL, -np.inf, new))
+            if (count := len(base[row]) * FIRST_DRAWS) < wanted[row]:
+                continue
+            wanted[row], found = 0, _checked_estimate(np.concatenate(base[row]), series[row])
+            if found and found.std_error > tolerance and count < MOST_DRAWS:
+                wanted[row] = min(count * growth_to_reach(tolerance, found.std_error), MOST_DRAWS)
+            elif found and found.std_error <= tolerance:
+                draws = drawn.take((place, resample(rng, base[row][-1], KEPT_DRAWS)))
+                if _is_sound(stack, fits.model[row], draws):
+                    passed[int(fits.model[row])] = found, draws.state
+    if not passed:
+        return {}
+    reported = stack.report(np.array(list(passed)), np.stack([each[1] for each in passed.values()]))
+    return {
+        model: Result(
+            found.value,
+            found.monte_carlo_error,
+            found.quadrature_error,
+            draws=take(reported, place),
+            chains=1,
+            leading_leg=REFERENCE,
+            search_starts=2 * ROWS,
+            modes_found=1,
+            evaluations=int(stack.evaluations[model]),
+        )
+        for place, (model, (found, _)) in enumerate(passed.items())
+    }
+
+
+def _checked_estimate(base: np.ndarray, series: np.ndarray) -> Estimate | None:
+    """None also if the model failed anywhere, since a full run judges whether that matters."""
+    if not ((base < np.inf).all() and np.isfinite(series).all()):
+        return None
+    if not effective_share(base) > thresholds.MIN_SHORT_RUN_SHARE:
+        return None
+    found = estimate(_LADDER, base, series)
+    stranded = series[0, -1].max() > found.value + thresholds.ABOVE_BULK
+    return None if stranded or series_problems(REFERENCE, _LADDER, found, SWEEPS, ROWS) else found
+
+
+def _is_sound(stack: Stack, model: int, draws: Particles) -> bool:
+    """Whether a model passes the checks that a full run makes at posterior draws."""
+    one = np.array([model])
+    try:
+        check_saturation(
+            draws.state,
+            lambda states: tuple(stack.evaluate_raw(one, states[None]).model_terms[0].T),
+            lambda states: take(stack.report(one, states[None]), 0),
+        )
+    except ModelError:
+        return False
+    return not plain_evaluation_problems(stack.sampler, stack.data(model), draws)
