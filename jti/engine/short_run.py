@@ -146,15 +146,23 @@ def _symmetric(matrices: np.ndarray) -> np.ndarray:
     return np.nan_to_num(matrices + matrices.mT, posinf=0, neginf=0) / 2
 
 
-def _posterior_chains(stack: Stack, fits: _Fits) -> Particles:
-    """By model, sweep and chain. They come from the prior, and so find mass where no climb ends."""
-    chains, curvature, kept = fits.chains, fits.prior_curvature, []
-    for remaining in [*np.linspace(1, 0, WARMING_SWEEPS), *[0] * (SETTLING_SWEEPS + SWEEPS)]:
+def _witnesses(stack: Stack, fits: _Fits) -> Particles:
+    """Chains from the prior, which find mass where no climb ends, such as a base under a spike."""
+    chains, curvature = fits.chains, fits.prior_curvature
+    for remaining in [*np.linspace(1, 0, WARMING_SWEEPS), *[0] * SETTLING_SWEEPS]:
         betas = curvature.min(1) ** remaining
         scale = (curvature + betas[:, None] * (1 - curvature)) ** -0.5
         chains = stack.move(fits.model, chains, betas, fits.factor, scale, _NUM_STEPS)
+    return chains
+
+
+def _top_rung(stack: Stack, fits: _Fits, chains: Particles) -> Particles:
+    """By model, and then sweep and chain."""
+    kept, ones = [], np.ones_like(fits.mean)
+    for _ in range(1 + SWEEPS):
+        chains = stack.move(fits.model, chains, ones[:, 0], fits.factor, ones, _NUM_STEPS)
         kept.append(chains.without_gradients())
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *kept[-SWEEPS:])
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves, 1), *kept[1:])
 
 
 def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]:
@@ -166,20 +174,29 @@ def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]
         volumes = np.linalg.slogdet(fits.factor)[1][:, None]
         return found.log_posterior - log_reference.reshape(white.shape[:2]) + volumes
 
-    chains = _posterior_chains(stack, fits)
+    def exact(fits: _Fits, count: int) -> tuple[Particles, np.ndarray]:
+        white = standard.draw(rng, len(fits.model) * count, antithetic=True).reshape(
+            -1, count, size
+        )
+        drawn = stack.evaluate_raw(fits.model, fits.mean[:, None] + white @ fits.factor.mT)
+        return drawn, integrand(fits, white, drawn)
+
+    witnesses = _witnesses(stack, fits)
+    highest = integrand(fits, fits.whiten(witnesses.state), witnesses).max(1)
+    drawn, values = exact(fits, ROWS**2)
+    starts = np.array([resample(rng, row, ROWS) for row in np.nan_to_num(values, nan=-1e30)])
+    chains = _top_rung(stack, fits, drawn.take((np.arange(len(starts))[:, None], starts)))
     series = integrand(fits, fits.whiten(chains.state), chains).reshape(-1, 1, SWEEPS, ROWS)
     base: list[list[np.ndarray]] = [[] for _ in fits.model]
     wanted, passed = np.full(len(base), FIRST_DRAWS), {}
     while len(rows := np.flatnonzero(wanted)):
-        some = take(fits, rows)
-        white = standard.draw(rng, len(rows) * FIRST_DRAWS, antithetic=True)
-        white = white.reshape(len(rows), FIRST_DRAWS, size)
-        drawn = stack.evaluate_raw(some.model, some.mean[:, None] + white @ some.factor.mT)
-        for place, (row, new) in enumerate(zip(rows, integrand(some, white, drawn))):
+        drawn, values = exact(take(fits, rows), FIRST_DRAWS)
+        for place, (row, new) in enumerate(zip(rows, values)):
             base[row].append(np.where(new <= SENTINEL, -np.inf, new))
             if (count := len(base[row]) * FIRST_DRAWS) < wanted[row]:
                 continue
-            wanted[row], found = 0, _checked_estimate(np.concatenate(base[row]), series[row])
+            wanted[row] = 0
+            found = _checked_estimate(np.concatenate(base[row]), series[row], highest[row])
             if found and found.std_error > tolerance and count < MOST_DRAWS:
                 wanted[row] = min(count * growth_to_reach(tolerance, found.std_error), MOST_DRAWS)
             elif found and found.std_error <= tolerance:
@@ -205,14 +222,16 @@ def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]
     }
 
 
-def _checked_estimate(base: np.ndarray, series: np.ndarray) -> Estimate | None:
+def _checked_estimate(
+    base: np.ndarray, series: np.ndarray, highest_witness: float
+) -> Estimate | None:
     """None also if the model failed anywhere, since a full run judges whether that matters."""
     if not ((base < np.inf).all() and np.isfinite(series).all()):
         return None
     if not effective_share(base) > thresholds.MIN_SHORT_RUN_SHARE:
         return None
     found = estimate(_LADDER, base, series)
-    stranded = series[0, -1].max() > found.value + thresholds.ABOVE_BULK
+    stranded = highest_witness > found.value + thresholds.ABOVE_BULK
     return None if stranded or series_problems(REFERENCE, _LADDER, found, SWEEPS, ROWS) else found
 
 

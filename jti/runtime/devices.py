@@ -86,6 +86,8 @@ class Arrays:
 class Devices(ABC):
     """Every host gets the same summaries, and so makes the same decisions."""
 
+    lockstep: bool  # whether every group runs, even one that has no work
+
     def __init__(self, devices: Sequence[jax.Device], groups: int) -> None:
         self.devices, self.groups = tuple(devices), groups
 

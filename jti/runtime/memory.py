@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from jti.model.density import Data, Density, Function
 from jti.runtime.devices import Devices
@@ -22,7 +21,7 @@ from jti.support.errors import ModelError
 USUAL_WIDTH = USUAL_CHAINS // 2  # of a group on a CPU; searches and checks take it on any device
 ACCELERATOR_WIDTH = 2048
 # In numbers computed, as `work_per_draw` counts them.
-SATURATING_WORK = 2**31  # of a group's step; beyond it, more chains only make an accelerator slower
+SATURATING_WORK = 2**28  # of a group's step; beyond it, more chains only make an accelerator slower
 CHEAP_WORK = 2**15  # of a draw; a sweep then takes a small part of a second
 WORK_PER_THREAD = 2**10  # of a draw; with less, the host could not keep another thread busy
 MAX_THREADS = 32
@@ -34,16 +33,17 @@ CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that f
 OWN_KERNEL_BLOCK_BYTES = 2**28  # such a kernel may vectorise over chains, and needs many
 # Copies of a state that one slot needs, for its offers, draws and the prior draws.
 _COPIES_PER_SLOT = 100
+_TELLTALE = 1009  # a batch's width that no model is likely to have among its shapes
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _equations(inner)
 
 
-def _shapes(jaxpr: Any) -> Iterator[tuple[int, ...]]:
+def _shapes(jaxpr: Jaxpr) -> Iterator[tuple[int, ...]]:
     """Of every array that a computation makes."""
     for equation in _equations(jaxpr):
         yield from (getattr(variable.aval, "shape", ()) for variable in equation.outvars)
@@ -53,20 +53,23 @@ def _largest_array(function: Function) -> float:
     return max(map(math.prod, _shapes(function.jaxpr.jaxpr)), default=1)
 
 
-def _largest_array_per_chain(function: Function, shared: int) -> float:
-    """Leaves out arrays made from the data alone, by tracing a batch of a telltale width."""
-    closed, width = function.jaxpr, 1009
+def _batched(function: Function, data: Data) -> Jaxpr:
+    """The function of a batch of `_TELLTALE` states, in which the data's own work is done once."""
+    closed, shared = function.jaxpr, len(data.leaves)
     axes = [None] * shared + [0] * (len(closed.in_avals) - shared)
     inputs = [
-        jax.ShapeDtypeStruct((width,) * (axis == 0) + aval.shape, aval.dtype)
+        jax.ShapeDtypeStruct((_TELLTALE,) * (axis == 0) + aval.shape, aval.dtype)
         for axis, aval in zip(axes, closed.in_avals)
     ]
-    batched = jax.make_jaxpr(jax.vmap(jaxpr_as_fun(closed), tuple(axes)))(*inputs)
-    sizes = (math.prod(shape) for shape in _shapes(batched.jaxpr) if width in shape)
-    return max(sizes, default=width) / width
+    return jax.make_jaxpr(jax.vmap(jaxpr_as_fun(closed), tuple(axes)))(*inputs).jaxpr
 
 
-def _work(jaxpr: Any) -> float:
+def _largest_array_per_chain(function: Function, data: Data) -> float:
+    sizes = (math.prod(shape) for shape in _shapes(_batched(function, data)) if _TELLTALE in shape)
+    return max(sizes, default=_TELLTALE) / _TELLTALE
+
+
+def _work(jaxpr: Jaxpr) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         inner = sum(map(_work, jaxprs_in_params(equation.params)))
@@ -135,19 +138,19 @@ def plan_batch(
     accelerated, work = is_accelerator(devices.devices[0]), work_per_draw(density)
     state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(density.sample.outputs))
     per_slot = _COPIES_PER_SLOT * state * (4 if density.continuous else 1)  # with gradients
-    width = ACCELERATOR_WIDTH if accelerated else USUAL_WIDTH
-    while width > USUAL_WIDTH and (width * work > SATURATING_WORK or width * per_slot > available):
-        width //= 2
+    functions = list(filter(None, (density.log_prior, density.likelihood, density.step)))
+    width = USUAL_WIDTH
+    if accelerated:
+        each = sum(_work(_batched(part, data)) for part in functions) / _TELLTALE
+        fits = min(ACCELERATOR_WIDTH, SATURATING_WORK / (each + 1), available / per_slot)
+        width = 2 ** int(math.log2(max(fits, USUAL_WIDTH)))
     width = -(-chains // devices.groups) if chains else width
 
     room: float = CPU_BLOCK_BYTES if density.continuous else OWN_KERNEL_BLOCK_BYTES
     room = min(available / 4, 2**34) if accelerated else room
-    functions = list(filter(None, (density.log_prior, density.likelihood, density.step)))
     per_chain = 4 * item * max(map(_largest_array, functions))
     if per_chain * width > room:  # only then is another trace worth its time
-        per_chain = (
-            4 * item * max(_largest_array_per_chain(part, len(data.leaves)) for part in functions)
-        )
+        per_chain = 4 * item * max(_largest_array_per_chain(part, data) for part in functions)
     if (needed := width * per_slot + per_chain) > available:
         raise ModelError(
             f"This model needs about {needed * devices.groups / 2**30:,.0f} GiB ({density.size:,} "

@@ -68,6 +68,8 @@ def _in_each_group(tree: Tree, *shared: Tree, work: Callable[..., Tree], **stati
 
 
 class Mesh(Devices):
+    lockstep = True
+
     def __init__(self, devices: Sequence[jax.Device], groups: int) -> None:
         super().__init__(devices, groups)
         mesh = jax.sharding.Mesh(np.array(self.devices), ("groups",))

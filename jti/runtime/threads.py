@@ -38,6 +38,8 @@ _NUMPY = Arrays(np, np.random.default_rng, min, _padded)
 
 
 class Threads(Devices):
+    lockstep = False
+
     def __init__(self, devices: Sequence[jax.Device], groups: int) -> None:
         super().__init__(devices[:1], groups)
         self._sharding = jax.sharding.SingleDeviceSharding(devices[0])

@@ -12,6 +12,7 @@ from jti.estimators.guarded import Estimate, estimate
 from jti.runtime.devices import Grouped, together
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
+from jti.support.budgets import USUAL_CHAINS
 from jti.support.errors import Problem
 from jti.support.trees import concatenate
 from jti.tempering import tuning
@@ -25,7 +26,7 @@ from jti.tempering.walk import Rungs
 MAX_DRAWS = 4096
 CONTROLLED_SWEEPS = 256
 # The ladders whose draws are kept. More would leave too few sweeps of each to compare them by.
-MAX_WATCHED = 256
+MAX_WATCHED = USUAL_CHAINS
 
 
 @dataclass
@@ -231,7 +232,13 @@ class Leg:
         )
         if not wanted.any():
             return
-        groups = devices.gather(records.select(lambda record: record.draws), length * each)
+        draws = records.select(lambda record: record.draws)
+        if not self.path.reference:  # whose fit is all that needs gradients
+            tally.draws, draws = (
+                tally.draws.without_gradients(),
+                draws.select(Particles.without_gradients),
+            )
+        groups = devices.gather(draws, length * each)
         rows = np.flatnonzero(wanted)[:, None] * each + np.arange(each)
         new = jax.tree.map(
             lambda *leaves: np.concatenate([leaf[rows] for leaf in leaves], 1).reshape(

@@ -302,7 +302,8 @@ class Sampler:
         devices, count, parts = self.devices, length(states), []
         for start in range(0, count, room * devices.groups):
             now = min(count - start, room * devices.groups)
-            busy = min(devices.groups, -(-now // min(self.plan.together, room)))
+            block = 1 if devices.lockstep else min(self.plan.together, room)
+            busy = min(devices.groups, -(-now // block))
             each = -(-now // busy)
             rows = start + even_rows(now, busy, devices.bucket(each))
             grouped = devices.scatter([take(states, part) for part in rows])

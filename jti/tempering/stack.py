@@ -16,6 +16,7 @@ from jti.support.trees import Tree, concatenate, take
 from jti.tempering import kernels
 from jti.tempering.sampler import Sampler
 
+_STEP_SIZES = 0.3, 0.9  # three such steps are about a quarter of a Gaussian's oscillation
 ROWS = 16  # the states that share one copy of a model's arrays
 
 
@@ -91,7 +92,7 @@ class Stack:
         """One move of HMC for `ROWS` chains of each model, on its own rung of the prior leg."""
         rng, shape = self.sampler.rng, chains.state.shape
         kicks = kernels.Kick(rng.standard_normal(shape), rng.random(shape[:2]))
-        step_size = rng.uniform(0.3, 0.9, shape[:2]) * shape[2] ** -0.125
+        step_size = rng.uniform(*_STEP_SIZES, shape[:2]) * shape[2] ** -0.125
         weights = np.column_stack([betas**0, betas, 0 * betas])
         self.evaluations[models] += ROWS * num_steps
         own = basis, weights, scale, (kicks, chains, step_size)
@@ -100,7 +101,7 @@ class Stack:
     def map(self, program: Program, models: np.ndarray, common: Tree, own: Tree, rows: int) -> Tree:
         """Calls have a fixed height, so the number of models compiles nothing."""
         sampler, plan = self.sampler, self.sampler.plan
-        height = max(min(plan.block, 2 * ROWS * plan.width) // rows, 1)
+        height = max(min(plan.block, ROWS * plan.width) // rows, 1)
         own, groups = sampler.floats(own), []
         for start in range(0, len(models), height):
             chosen = np.minimum(start + np.arange(height), len(models) - 1)
