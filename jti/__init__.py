@@ -13,7 +13,7 @@ from jti.model.definition import Model, Prior
 from jti.model.kernel import Kernel, StepInfo, Terms, Tuning, weigh
 from jti.results.comparison import Comparison
 from jti.results.loading import load
-from jti.results.result import LegResult, Result
+from jti.results.result import LegResult, ModeResult, Result, Search
 from jti.support.errors import ConvergenceError, KernelError, ModelError, Problem
 
 __all__ = [
@@ -23,12 +23,14 @@ __all__ = [
     "Kernel",
     "KernelError",
     "LegResult",
+    "ModeResult",
     "Model",
     "ModelError",
     "Prior",
     "Problem",
     "Result",
     "Reweighted",
+    "Search",
     "StepInfo",
     "Terms",
     "Tuning",

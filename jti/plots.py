@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jti.results.comparison import Comparison
 from jti.results.result import LegResult, Result
 from jti.support.extras import require
+from jti.support.trees import dotted_name
 
-__all__ = ["comparison", "history", "integrand", "ladder"]
+__all__ = ["comparison", "history", "integrand", "ladder", "modes"]
+
+_MOST_PANELS = 4
 
 
 def _panels(count: int, **shared: Any) -> tuple[Any, Any]:
@@ -67,6 +71,30 @@ def history(result: Result) -> Any:
     axis.axhline(result.log_evidence, color="0.6", linestyle=":")
     axis.ticklabel_format(axis="y", useOffset=False)
     axis.set(xlabel="evaluations", ylabel="log evidence", xscale="log")
+    return figure
+
+
+def modes(result: Result) -> Any:
+    """Each mode's share of the mass against its place, in the parameters that part them most."""
+    if not result.modes:
+        raise ValueError("This result has no modes to plot.")
+    shares, columns = np.array([mode.share for mode in result.modes]), []
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *(mode.place for mode in result.modes))
+    for (path, places), draws in zip(
+        jax.tree.leaves_with_path(stacked), jax.tree.leaves(result.draws)
+    ):
+        for index in np.ndindex(places.shape[1:]):
+            place, drawn = (array[:, *index].astype(float) for array in (places, draws))
+            width = np.median(np.abs(drawn[:, None] - place).min(1)) + 1e-300
+            name = dotted_name(path) + (str(list(index)) if index else "")
+            columns.append((np.ptp(place) / width, name, place))
+    columns = sorted(columns, key=lambda column: -column[0])[:_MOST_PANELS]
+    figure, axes = _panels(len(columns), sharey=True)
+    for axis, (_, name, place) in zip(axes, columns):
+        axis.vlines(place, shares.min() / 10, shares, color="0.7")
+        axis.plot(place, shares, "o")
+        axis.set_xlabel(name, parse_math=False)
+    axes[0].set(ylabel="share of the mass", yscale="log", ylim=(shares.min() / 10, 2))
     return figure
 
 

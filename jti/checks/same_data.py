@@ -38,6 +38,6 @@ def require_same_data(models: Mapping[Hashable, Model]) -> None:
             continue
         raise ModelError(
             f"The models {names[0]!r} and {name!r} have {difference}, so their evidences cannot be "
-            "compared. Give them the same rows or, if one has a transformed response and includes "
-            "its Jacobian, pass check_data=False."
+            "compared. Give them the same rows or, if one has a transformed response with its "
+            "Jacobian, or some data in a factor, pass check_data=False."
         )

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from jti.checks import problems, thresholds
+from jti.engine.overlap import can_overlap, overlapped
 from jti.engine.rounds import Rounds
 from jti.engine.state import INHERITED, PRIOR, REFERENCE, Attempt, State
 from jti.engine.verdict import (
@@ -16,6 +17,7 @@ from jti.engine.verdict import (
     Verdict,
     judge_attempt,
     missed_by,
+    preparation,
     prior_leg_runs_low,
     tolerable_share,
 )
@@ -24,6 +26,7 @@ from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 
 COMPARED_DRAWS = 1024
+HOPELESS_MISFIT = 10.0  # the scatter in nats about a Laplace fit that no refitting will mend
 
 
 def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
@@ -33,6 +36,8 @@ def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
     if verdict.problems:
         if state.doubt == INHERITED and REFERENCE in state.leader.legs:
             return Verdict(verdict.problems, partial(_start_again, state))
+        if verdict.work and can_overlap(leader.sampler.budget) and _foresees_trouble(state, leader):
+            return Verdict(verdict.problems, partial(_work_on_both, state, rounds_for))
         return verdict
     error, sharpen = state.leader.reading().std_error, partial(leader.reduce_error, tolerance)
     if error > max(tolerance, thresholds.MAX_UNFINISHED_ERROR):
@@ -52,8 +57,8 @@ def trouble(state: State, path: str) -> str:
     if attempt.atlas and (attempt.atlas.optima or attempt.atlas.pieces > 1):
         return "the search found a second optimum"
     if REFERENCE not in attempt.counted:
-        long = len(attempt.leading.betas) > thresholds.MAX_PLAIN_RUNGS
-        return "the prior leg is long, and no other checks it" if long else ""
+        doubtful = len(attempt.leading.betas) > thresholds.MAX_PLAIN_RUNGS or state.replicate
+        return "no other leg checks the prior leg" if doubtful else ""
     if prior_leg_runs_low(attempt):
         return "the prior leg runs low"
     rough = attempt.legs[PRIOR].estimate(controlled=True).std_error > thresholds.POWERLESS_ERROR
@@ -62,7 +67,36 @@ def trouble(state: State, path: str) -> str:
     leg = attempt.leading
     if attempt.repairs or leg.path.warp or leg.barrier > thresholds.MAX_PLAIN_BARRIER:
         return "the posterior is far from Gaussian"
-    return ""
+    return "the first modes fitted the posterior badly" if state.replicate else ""
+
+
+def _foresees_trouble(state: State, leader: Rounds) -> bool:
+    """Whether a replicate is so likely to be needed that it should not wait for the leader."""
+    atlas, witnesses = state.leader.atlas, state.leader.witnesses
+    if state.doubt or leader.options.path != "both" or not leader.sampler.plan.uses_gradients:
+        return False
+    if state.replicate or atlas is None:
+        return atlas is not None
+    if atlas.optima or atlas.pieces != 1 or atlas.heaviest.curved:
+        return True
+    if witnesses is None or REFERENCE in state.leader.legs:
+        return False
+    misfit = witnesses.log_posterior + atlas.heaviest.shape.squared_distance(witnesses.state) / 2
+    return bool(np.subtract(*np.quantile(misfit, [0.84, 0.16])) / 2 > HOPELESS_MISFIT)
+
+
+def _work_on_both(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:
+    def work(rounds: Rounds) -> None:
+        """A round or, since they differ so in length, all that it takes to lay the legs."""
+        step = judge_attempt(rounds).work
+        while step:
+            step()
+            step = preparation(rounds)
+
+    if state.replicate is None:
+        _begin_replicate(state)
+    assert state.replicate
+    overlapped(work, rounds_for(state.leader), rounds_for(state.replicate))
 
 
 def _replication(state: State, rounds_for: Callable[[Attempt], Rounds], reason: str) -> Verdict:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jti.checks import thresholds
+from jti.engine.findings import modes_of, search_of
 from jti.engine.given_draws import checked_draws
 from jti.engine.options import Options
 from jti.engine.replication import judge, trouble
@@ -89,11 +90,13 @@ class Run:
         state, attempt, problems = self.state, self.state.leader, self._verdict().problems
         names = _best_legs(attempt) if problems else attempt.counted
         leading = attempt.legs[names[0]] if names else None
+        draws = leading.posterior_draws() if leading else None
+        atlases = [one.atlas for one in (attempt, state.replicate) if one and one.atlas]
         return Result(
             *attempt.reading(names),
             problems=tuple(problems),
             notes=self._notes(names, reliable=not problems),
-            draws=self.sampler.report(leading.posterior_draws().state) if leading else None,
+            draws=self.sampler.report(draws.state) if draws else None,
             chains=leading.watched if leading else 0,
             legs={name: _summary(attempt, name, name in names) for name in attempt.legs},
             leading_leg=names[0] if leading else PRIOR,
@@ -103,6 +106,8 @@ class Run:
             evaluations=self.sampler.budget.evaluations,
             seconds=state.seconds,
             labels=labels_of(self.model),
+            modes=modes_of(self.sampler, attempt.atlas, draws) if attempt.atlas and draws else (),
+            search=search_of(atlases) if atlases else None,
         )
 
     def _has_settled(self) -> bool:

@@ -27,7 +27,7 @@ from jti.modes.laplace import differences
 from jti.references.fitting import mixture_of
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import PackedMixture
-from jti.results.result import Result
+from jti.results.result import ModeResult, Result, Search
 from jti.runtime.particles import SENTINEL, Particles, Plan, cleaned
 from jti.support.errors import ModelError
 from jti.support.trees import Tree, take
@@ -127,7 +127,7 @@ def _search(stack: Stack, models: np.ndarray, draws: Particles) -> _Fits:
 
     lanes, pulls = surprise.lay_lanes(sampler.rng, surprise.LANES_PER_GROUP, PRIOR_DRAWS)
     each_round = surprise.LANES_PER_GROUP * surprise.points_per_round(sampler.plan)
-    rounds = math.ceil(surprise.points_to_rank(sampler.plan, 1, math.inf) / each_round)
+    rounds = math.ceil(_ranked_points(stack) / each_round)
     origin = centre + pulls[:, None] * (mean[:, None] - centre)
     own = origin, draws.state - centre, best.log_posterior, mean, np.linalg.inv(fits.factor)
     common = sampler.floats(lanes), np.array([0, rounds], np.int32)
@@ -140,6 +140,10 @@ def _search(stack: Stack, models: np.ndarray, draws: Particles) -> _Fits:
     widest = fits.whiten(draws.state).var(1)
     fits = fits._replace(prior_curvature=np.clip(np.maximum(prior_curvature, 1 / widest), 1e-30, 1))
     return take(fits, peaked & alone)
+
+
+def _ranked_points(stack: Stack) -> int:
+    return int(surprise.points_to_rank(stack.sampler.plan, 1, math.inf))
 
 
 def _symmetric(matrices: np.ndarray) -> np.ndarray:
@@ -206,6 +210,9 @@ def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]
     if not passed:
         return {}
     reported = stack.report(np.array(list(passed)), np.stack([each[1] for each in passed.values()]))
+    peaks = stack.report(
+        np.array(list(passed)), fits.mean[np.searchsorted(fits.model, list(passed)), None]
+    )
     return {
         model: Result(
             found.value,
@@ -216,6 +223,8 @@ def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]
             leading_leg=REFERENCE,
             search_starts=2 * ROWS,
             modes_found=1,
+            modes=(ModeResult(take(peaks, (place, 0)), 1.0),),
+            search=Search(2 * ROWS, _ranked_points(stack)),
             evaluations=int(stack.evaluations[model]),
         )
         for place, (model, (found, _)) in enumerate(passed.items())

@@ -31,8 +31,8 @@ def judge_attempt(rounds: Rounds) -> Verdict:
     attempt = rounds.attempt
     if attempt.faults:
         return Verdict(attempt.faults, None)
-    if (preparation := _preparation(rounds)) is not None:
-        return Verdict([problems.UNFINISHED], preparation)
+    if (work := preparation(rounds)) is not None:
+        return Verdict([problems.UNFINISHED], work)
     verdicts = [_coverage(rounds), *(_leg(rounds, name) for name in attempt.counted)]
     if attempt.counted == [PRIOR]:
         verdicts += [_floor(rounds), _reach(rounds)]
@@ -65,7 +65,7 @@ def tolerable_share(attempt: Attempt) -> float:
     return float(np.clip(attempt.reading().std_error, *bounds))
 
 
-def _preparation(rounds: Rounds) -> Callable[[], None] | None:
+def preparation(rounds: Rounds) -> Callable[[], None] | None:
     attempt, path = rounds.attempt, rounds.options.path
     if attempt.prior_draws is None:
         return rounds.survey

@@ -31,6 +31,9 @@ class Source(Protocol):
 
     def reported_log_prob(self, draw: Any, *args: Any) -> Array: ...
 
+    def factors(self, free: Values, *args: Any) -> Values:
+        """The terms that are added to the log density by hand."""
+
     def observed(self, *args: Any) -> np.ndarray | None:
         """All the observed numbers in increasing order, or None if they cannot be told."""
 
@@ -40,6 +43,7 @@ class AssembledModel(Model):
     """A model that also knows its data and, as `to_arviz` takes them, the labels of its axes."""
 
     observed: Callable[..., np.ndarray | None]
+    factors: Callable[..., Values]
     labels: Callable[[], dict[str, Any]] = dict
     improper: dict[str, str] = field(default_factory=dict)  # forms of priors that have stand-ins
 
@@ -88,4 +92,6 @@ def assemble(
         reported_log_prob=part(source.reported_log_prob),
         log_jacobian=part(log_jacobian),
     )
-    return AssembledModel(prior, part(log_likelihood), args, observed=source.observed)
+    return AssembledModel(
+        prior, part(log_likelihood), args, observed=source.observed, factors=source.factors
+    )

@@ -12,12 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.distributions import Distribution
 
 from jti.model.assembly import AssembledModel
 from jti.model.definition import Model, Prior
+from jti.model.density import as_jax
 from jti.model.families import is_distribution, layers
 from jti.support.errors import ModelError
 from jti.support.trees import dotted_name
@@ -110,7 +112,9 @@ def with_stand_ins(model: Model, declared: Collection[str]) -> Model:
 
 def require_same_forms(models: Mapping[Any, Model], declared: Collection[str]) -> None:
     first, *others = models
-    forms = {name: improper_forms(model) for name, model in models.items()}
+    if not declared:
+        return
+    forms = {name: _forms_with_powers(model) for name, model in models.items()}
     for parameter in declared:
         for name in [first, *others]:
             here, there = (
@@ -121,6 +125,33 @@ def require_same_forms(models: Mapping[Any, Model], declared: Collection[str]) -
                     f"Every model must share the improper prior of {parameter!r}, or its constant "
                     f"does not cancel. In {first!r} it is {here}; in {name!r} it is {there}."
                 )
+
+
+def _forms_with_powers(model: Model) -> dict[str, str]:
+    """A factor that is a power of a positive parameter, as Jeffreys' is, belongs to its prior."""
+    forms = dict(improper_forms(model))
+    for name in forms:
+        if not isinstance(model, AssembledModel) or POSITIVE not in forms[name]:
+            continue
+        if power := round(_power_in_factors(model, name), 4):
+            forms[name] += f", times its power {power:g}"
+    return forms
+
+
+def _power_in_factors(model: AssembledModel, name: str) -> float:
+    """Such a factor has one slope in the parameter's log, wherever it and the others are."""
+    args = as_jax(model.args)
+
+    def slopes(key: Array, log_value: Array) -> list[Array]:
+        free = model.prior.sample(key, *args)
+        at, step = jnp.full_like(free[name], log_value), jnp.ones_like(free[name])
+        low, high = (model.factors(free | {name: x}, *args) for x in (at, at + step))
+        return [(high[factor] - low[factor]) / step.size for factor in low]
+
+    found = jax.jit(jax.vmap(slopes))(
+        jax.random.split(jax.random.key(0), 3), jnp.array([-2.0, 0, 2])
+    )
+    return float(sum(each[0] for each in map(np.asarray, found) if np.ptp(each) < 1e-5))
 
 
 def _named_parts(model: Model) -> dict[str, Distribution]:

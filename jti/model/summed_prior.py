@@ -97,5 +97,8 @@ class _SummedPrior:
         leaves = self.structure.flatten_up_to(draw)
         return sum(map(scoring.log_prob_of_draw, self.parts.values(), leaves), jnp.zeros(()))
 
+    def factors(self, free: Values, *args: Any) -> Values:
+        return {}
+
     def observed(self, *_: Any) -> None:
         return None

@@ -53,6 +53,9 @@ class Atlas:
     widest: float = 2.0  # in prior scales, for a mode's flat directions
     concave: bool = False  # whether the log density was so along every chord between prior draws
     recaptured: bool = True  # false if fresh searches of a rugged surface never agreed
+    ranked: int = 0  # blind points
+    annealed: int = 0  # chains
+    recaptures: int = 0
 
     @property
     def log_mass(self) -> float:

@@ -129,7 +129,9 @@ def _anneal_until_recaptured(
         )
         # Among many peaks of like mass, no one need be found again.
         top = atlas.heaviest
-        again = (heights > top.height - _SHORT_OF_THE_TOP).sum() >= RECAPTURES
+        hits = int((heights > top.height - _SHORT_OF_THE_TOP).sum())
+        again, atlas.annealed = hits >= RECAPTURES, atlas.annealed + len(ends)
+        atlas.recaptures = 0 if news else atlas.recaptures + hits
         atlas.recaptured = bool(not news and (again or top.log_mass < atlas.log_mass - 2))
         if attempt > 0 and atlas.recaptured:
             break

@@ -168,4 +168,5 @@ def surprising_points(
         states = np.where((new_surprise > surprise)[:, None], new_states, states)
         surprise = np.maximum(new_surprise, surprise)
         sampler.budget.evaluations += (ends[1] - ends[0]) * each_round
+    atlas.ranked += math.ceil(points / each_round) * each_round
     return states[np.argsort(-surprise, kind="stable")]

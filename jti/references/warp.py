@@ -10,6 +10,7 @@ import numpy as np
 from jti.references.seams import Seams
 
 _MAX_LOG_PRECISION = 120.0  # keeps the far tail of a reference finite in single precision
+_MAX_LOG_RATIO = 40.0  # beyond which the smaller of two pulls is lost in rounding
 
 
 class Margins(NamedTuple):
@@ -44,11 +45,18 @@ class Conditionals(NamedTuple):
 
     def __call__(self, values: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, ...]:
         """The locations, log scales and log gains."""
-        linear = xp.tensordot(values[..., self.drivers], self.slopes, 1) + self.offsets
-        prior, data, prior_centre, data_shift, log_gain = xp.moveaxis(linear, -2, 0)
-        total = xp.logaddexp(prior, data)
+        prior, data, prior_centre, data_shift, log_gain = self.linear(values, slice(5), xp)
+        # NumPy's logaddexp is several times slower than this, and the share needs the same ratio.
+        gap = xp.clip(data - prior, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+        ratio = xp.exp(gap)
+        total = xp.where(gap < _MAX_LOG_RATIO, prior + xp.log1p(ratio), data)
         log_scale = -xp.clip(total, -_MAX_LOG_PRECISION, _MAX_LOG_PRECISION) / 2
-        return prior_centre + xp.exp(data - total) * data_shift, log_scale, log_gain
+        return prior_centre + data_shift / (1 + 1 / ratio), log_scale, log_gain
+
+    def linear(self, values: np.ndarray, terms: slice, xp: ModuleType = np) -> np.ndarray:
+        """By term, on a first axis."""
+        found = xp.tensordot(values[..., self.drivers], self.slopes[:, terms], 1)
+        return xp.moveaxis(found + self.offsets[terms], -2, 0)
 
 
 class Warp(NamedTuple):
@@ -77,7 +85,9 @@ class Warp(NamedTuple):
         with np.errstate(over="ignore", invalid="ignore"):  # a vague prior's draws can overflow
             state, turning = self.seams.inverse(state) if self.seams else (state, 0)
             # A driver with a gain is neither rotated nor multiplied, so it can be read off first.
-            log_gain = self.conditionals((state - self.centre) @ self.whitener.T)[2]
+            [log_gain] = self.conditionals.linear(
+                (state - self.centre) @ self.whitener.T, slice(4, 5)
+            )
             white = (state * np.exp(log_gain) - self.centre) @ self.whitener.T
             location, log_scale, _ = self.conditionals(white)
             normal = self.margins.inverse((white - location) * np.exp(-log_scale))

@@ -45,7 +45,7 @@ class _Sample:
         """At each draw, each term's curvature along the `moved` axes, plus noise of mean zero."""
         signs = self.rng.choice([-1.0, 1.0], self.states.shape) * moved
         change = self.gradients - self.gradients_at(self.states + self.step * signs @ factor.T)
-        return change @ factor * signs[:, None] / self.step
+        return _by_term(change, factor) * signs[:, None] / self.step
 
     def hessians(self, state: np.ndarray, factor: np.ndarray) -> np.ndarray:
         """Each term's negative Hessian, along the columns of `factor`."""
@@ -70,6 +70,11 @@ def fit_warp(
     fits = [_mean_log_density(*warp.inverse(states)) for warp in warps]
     best = int(np.argmax(fits))
     return warps[best], fits[best] - _mean_log_density(states, np.zeros(1)), best > 0
+
+
+def _by_term(gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """`gradients @ factor` as one product, where NumPy would make one for each draw."""
+    return (gradients.reshape(-1, len(factor)) @ factor).reshape(*gradients.shape[:-1], -1)
 
 
 def identity_warp(size: int) -> Warp:
@@ -261,12 +266,15 @@ def _identity(size: int, drivers: int) -> Conditionals:
     return Conditionals(np.zeros(room, np.int32), np.zeros((room, 5, size)), offsets)
 
 
-def _regress(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """For each coordinate, on the first axis of both, the least-squares coefficients."""
-    gram = features.swapaxes(1, 2) @ features
+def _projection(features: np.ndarray) -> np.ndarray:
+    """By coordinate, on the first axis, the least-squares map from targets to coefficients."""
+    gram = features.mT @ features
     ridge = 1e-9 * np.einsum("cii->ci", gram) + 1e-4
-    gram = gram + ridge[..., None] * np.eye(gram.shape[1])
-    return np.linalg.solve(gram, features.swapaxes(1, 2) @ targets[..., None])[..., 0]
+    return np.linalg.inv(gram + ridge[..., None] * np.eye(gram.shape[1])) @ features.mT
+
+
+def _regress(features: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    return _predict(_projection(features), targets)
 
 
 def _predict(features: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
@@ -275,10 +283,11 @@ def _predict(features: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
 
 def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
     """Coefficients for the log of the mean curvature, which single probes can make negative."""
-    coefficients = _regress(features, _log_size(curvatures))
+    projection, curvatures = _projection(features), np.ascontiguousarray(curvatures)
+    coefficients = _predict(projection, _log_size(curvatures))
     for _ in range(3):
         ratio = curvatures * np.exp(-np.clip(_predict(features, coefficients), -100, 100))
-        coefficients += _regress(features, np.clip(ratio - 1, -4, 4))
+        coefficients += _predict(projection, np.clip(ratio - 1, -4, 4))
     return coefficients
 
 
@@ -289,8 +298,8 @@ def _fit_conditionals(
     count, size = white.shape
     moved = ~np.isin(np.arange(size), given)
     curvatures = sample.curvatures(basis.factor, moved)[..., moved]
-    scores = (sample.gradients @ basis.factor)[..., moved]
-    values, inputs = white[:, moved].T, white[:, given]
+    scores = _by_term(sample.gradients, basis.factor)[..., moved]
+    values, inputs = np.ascontiguousarray(white[:, moved].T), white[:, given]
 
     # Every coordinate has the strongest drivers and, if there are more, the one that suits it.
     shared = min(len(given), _SHARED_DRIVERS if len(given) <= _SHARED_DRIVERS else len(hubs) + 3)
@@ -334,14 +343,14 @@ def _fit_margins(values: np.ndarray) -> Margins:
     """Matches quantiles, and keeps the straight line unless a bend fits plainly better."""
     normal = np.linspace(-2.4, 2.4, 25)
     weights = special.softmax(-(normal**2) / 2)
-    quantiles = np.quantile(values, special.ndtr(normal), 0)
-    fits, misfits = [], list[np.ndarray]()
-    for skew, power in [(0.0, 1.0), *itertools.product(_SKEWS, _POWERS)]:
-        bent, log_slopes = Margins._make([0.0, 1.0, skew, power]).forward(normal)
-        root = np.sqrt(weights) * np.exp(-log_slopes)
-        design = np.column_stack([root, root * bent])
-        (shift, scale), squares, *_ = np.linalg.lstsq(design, root[:, None] * quantiles)
-        scale = np.where(scale > 0, scale, 1.0)
-        fits.append(np.broadcast_arrays(shift, scale, skew, power))
-        misfits.append(squares / scale**2 + bool(misfits) * _SIGNIFICANCE / 2 / len(values))
-    return Margins(*np.array(fits)[np.argmin(misfits, 0), :, np.arange(values.shape[1])].T)
+    quantiles = np.quantile(np.sort(values.T), special.ndtr(normal), 1)
+    skews, powers = np.array([(0.0, 1.0), *itertools.product(_SKEWS, _POWERS)]).T
+    bent, log_slopes = Margins._make([0.0, 1.0, skews[:, None], powers[:, None]]).forward(normal)
+    root = (np.sqrt(weights) * np.exp(-log_slopes))[..., None]
+    design, targets = np.dstack([root, root * bent[..., None]]), root * quantiles
+    fitted = np.linalg.pinv(design) @ targets
+    shift, scale = fitted[:, 0], np.where(fitted[:, 1] > 0, fitted[:, 1], 1.0)
+    misfits = ((targets - design @ fitted) ** 2).sum(1) / scale**2
+    misfits[1:] += _SIGNIFICANCE / 2 / len(values)
+    best, columns = misfits.argmin(0), np.arange(values.shape[1])
+    return Margins(shift[best, columns], scale[best, columns], skews[best], powers[best])

@@ -15,6 +15,9 @@ from jti.results.arviz import to_arviz
 from jti.support import storage
 from jti.support.errors import Problem
 from jti.support.tables import html_table, text_table
+from jti.support.trees import Tree
+
+_SHOWN_SHARES = 6
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +46,50 @@ class LegResult:
     swap_rate: np.ndarray
     used_fhw: np.ndarray
     round_trips: int
+
+
+@dataclass(frozen=True, eq=False)
+class ModeResult:
+    """A peak of the posterior, or a whole ridge.
+
+    Attributes:
+        place: Where it is highest on the unconstrained scale, shaped like one of `Result.draws`.
+        share: Its part of the posterior mass, counted from those draws.
+    """
+
+    place: Tree
+    share: float
+
+
+@dataclass(frozen=True)
+class Search:
+    """How far the search for modes reached, with any replicate's.
+
+    Attributes:
+        climbs: The runs of an optimiser.
+        points: Those tried blind, of which the most surprising started climbs.
+        annealed: On a rugged surface, the chains cooled by one coordinate at a time.
+        recaptures: How many of those ended in the heaviest mode after it was known.
+    """
+
+    climbs: int
+    points: int = 0
+    annealed: int = 0
+    recaptures: int = 0
+
+    @property
+    def reach(self) -> float:
+        """A region with about this share of the prior was tried, 19 times in 20."""
+        # A third of the points have the prior's spread, and 3 / n is missed one time in 20.
+        return min(3 / max(self.points / 3, self.annealed, self.climbs / 4, 1), 1)
+
+    def __str__(self) -> str:
+        if self.annealed:
+            return (
+                f"{self.annealed:,} annealed chains, of which {self.recaptures:,} found the "
+                "heaviest mode again"
+            )
+        return f"{self.points:,} points, which try any {self.reach:.0e} of the prior"
 
 
 def effective_sizes(series: np.ndarray) -> np.ndarray:
@@ -88,6 +135,8 @@ class Result:
         history: A row for each round: evaluations so far, estimate, standard error.
         search_starts: The climbs that the mode search made.
         modes_found: The modes it found that hold any real mass.
+        modes: Each one's place and share of the mass, heaviest first.
+        search: How far the search reached.
         labels: A PyMC model's "dims" and "coords", for `to_arviz`.
     """
 
@@ -96,7 +145,7 @@ class Result:
     quadrature_error: float
     problems: tuple[Problem, ...] = ()
     notes: tuple[str, ...] = ()
-    draws: Any = None
+    draws: Tree = None
     chains: int = 0
     legs: dict[str, LegResult] = field(default_factory=dict)
     leading_leg: str = "prior"
@@ -106,6 +155,8 @@ class Result:
     evaluations: int = 0
     seconds: float = 0.0
     labels: dict[str, Any] = field(default_factory=dict)
+    modes: tuple[ModeResult, ...] = ()
+    search: Search | None = None
 
     @property
     def std_error(self) -> float:
@@ -136,6 +187,11 @@ class Result:
             rows.append([f"{name} leg", f"{value} from {len(leg.betas)} rungs{trips}"])
         if self.search_starts:
             rows.append(["modes", f"{self.modes_found} found from {self.search_starts} starts"])
+        if len(self.modes) > 1:
+            shares = [f"{mode.share:.2g}" for mode in self.modes[:_SHOWN_SHARES]]
+            rows.append(["shares", ", ".join(shares + ["…"] * (len(self.modes) > _SHOWN_SHARES))])
+        if self.search and (self.search.points or self.search.annealed):
+            rows.append(["search", str(self.search)])
         if self.evaluations:
             rows.append(["cost", f"{self.evaluations:,} evaluations in {self.seconds:.2f} s"])
         rows += [["problem", str(problem)] for problem in self.problems]
@@ -148,7 +204,13 @@ class Result:
         return html_table(self._table())
 
 
-RESULT_RECORDS = {"Result": Result, "LegResult": LegResult, "Problem": Problem}
+RESULT_RECORDS = {
+    "Result": Result,
+    "LegResult": LegResult,
+    "Problem": Problem,
+    "ModeResult": ModeResult,
+    "Search": Search,
+}
 
 
 def with_error(value: float, error: float) -> str:

@@ -13,7 +13,7 @@ import jax
 
 # A compiled call cannot be stopped, so each is kept to about this long.
 CALL_SECONDS = 0.5
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 _Value = TypeVar("_Value")
 
 
@@ -42,7 +42,7 @@ class Budget:
         """A call that is left behind, at the deadline or on Ctrl-C, finishes on its own thread."""
         while True:
             try:
-                future.exception(_POLL_SECONDS)
+                future.exception(POLL_SECONDS)
             except TimeoutError:
                 if time.monotonic() >= self.deadline:
                     raise BudgetSpent from None

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import ModuleType
@@ -28,7 +29,7 @@ from jti.support.trees import Tree
 
 _KEPT_PROGRAMS = 192  # each holds memory maps, of which a process may have only so many
 _compiled: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
-_lock = threading.Lock()
+_tracing = threading.RLock()
 _Part = TypeVar("_Part")
 _Other = TypeVar("_Other")
 
@@ -36,7 +37,7 @@ _Other = TypeVar("_Other")
 @cache
 def workers() -> ThreadPoolExecutor:
     """With threads to spare, so that a call left behind holds up no later run."""
-    return ThreadPoolExecutor(32 + 2 * (os.cpu_count() or 1), thread_name_prefix="jti")
+    return ThreadPoolExecutor(32 + 4 * (os.cpu_count() or 1), thread_name_prefix="jti")
 
 
 @dataclass(frozen=True)
@@ -144,13 +145,22 @@ class Devices(ABC):
         group = grouped.parts[0]
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves((shared, group)))
         key = program, plan, type(self), self.devices, shapes
-        with _lock:
-            if key in _compiled:
-                _compiled.move_to_end(key)
-                return _compiled[key]
+        if (future := _compiled.get(key)) is None:
+            with _tracing:  # which two threads may have reached for the same program
+                future = _compiled.get(key) or self._start_compiling(program, plan, shared, group)
+                _compiled[key] = future
+                if len(_compiled) > _KEPT_PROGRAMS:
+                    _compiled.popitem(last=False)
+        with suppress(KeyError):  # another thread may just have dropped it
+            _compiled.move_to_end(key)
+        return future
+
+    def _start_compiling(
+        self, program: Program, plan: Plan, shared: Tree, group: Tree
+    ) -> Future[jax.stages.Compiled]:
+        on_cpu = self.devices[0].platform == "cpu"
         with jax.default_matmul_precision("highest"), collector_paused():
             traced = self._traced(partial(program.function, plan), shared, group)
-            on_cpu = self.devices[0].platform == "cpu"
             lowered = lower_for_cpu(traced) if on_cpu else traced.lower()
         options = compiler_options(
             quick=plan.density.continuous and not program.careful,
@@ -163,11 +173,7 @@ class Devices(ABC):
             with kept_in_persistent_cache():
                 return lowered.compile(options if on_cpu else None)
 
-        with _lock:
-            future = _compiled[key] = workers().submit(build)
-            if len(_compiled) > _KEPT_PROGRAMS:
-                _compiled.popitem(last=False)
-        return future
+        return workers().submit(build)
 
 
 def described(tree: Tree, sharding: jax.sharding.Sharding) -> Tree:

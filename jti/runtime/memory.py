@@ -26,7 +26,8 @@ CHEAP_WORK = 2**15  # of a draw; a sweep then takes a small part of a second
 WORK_PER_THREAD = 2**10  # of a draw; with less, the host could not keep another thread busy
 MAX_THREADS = 32
 MAX_THREADED_NUMBERS = 2**17  # in one state of every group; more would take gigabytes
-COSTLY_TOGETHER = 16  # so that a few costly states are not padded to a whole batch
+PADDED_WORK = 2**12  # of a draw; with more, a few states are not worth padding to a whole batch
+COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
 FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
 CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
@@ -164,7 +165,7 @@ def plan_batch(
     unbounded = any(name == "while" or "callback" in name for name in operations)
     cheap = density.continuous and not unbounded and work < CHEAP_WORK
     span = 1 << (max(width, 2) - 1).bit_length()
-    together = min(block, span if cheap or accelerated else min(span, COSTLY_TOGETHER))
+    together = min(block, span if accelerated or work < PADDED_WORK else min(span, COSTLY_TOGETHER))
     fitting = 2 * (ROOM_NUMBERS // (2 * width * density.size))
     rows = span * (4 if accelerated else int(np.clip(fitting, 2, 8)))
     sweeps = int(np.clip(fitting, FEWEST_SWEEPS, MOST_SWEEPS))

@@ -62,7 +62,7 @@ def _evaluate_plainly(plan: Plan, data: Data, state: Tree) -> tuple[jax.Array, j
 
 
 SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate)
-REPORT, PLAIN = Program(_report, seldom=True), Program(_evaluate_plainly, plain=True)
+REPORT, PLAIN = Program(_report), Program(_evaluate_plainly, plain=True)
 
 
 def _filled(arrays: Arrays, states: Tree, used: int, *, room: int) -> Tree:

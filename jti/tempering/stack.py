@@ -20,14 +20,14 @@ _STEP_SIZES = 0.3, 0.9  # three such steps are about a quarter of a Gaussian's o
 ROWS = 16  # the states that share one copy of a model's arrays
 
 
-def over_models(body: Callable[[Plan, Data, Tree, Tree], Tree], *, seldom: bool = False) -> Program:
+def over_models(body: Callable[[Plan, Data, Tree, Tree], Tree]) -> Program:
     """`body(plan, data, common, own)` for each model, with its own arrays in `data`."""
 
     def function(plan: Plan, shared: Tree, group: Tree) -> Tree:
         captured, common = shared
         return jax.vmap(lambda leaves, own: body(plan, Data(leaves, captured), common, own))(*group)
 
-    return Program(function, seldom=seldom)
+    return Program(function)
 
 
 def _sample(plan: Plan, data: Data, _: None, seeds: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ def _move(plan: Plan, data: Data, num_steps: jax.Array, own: Tree) -> Particles:
     return plan.over_chains(move, *chains)
 
 
-_SAMPLE, _REPORT = over_models(_sample), over_models(_report, seldom=True)
+_SAMPLE, _REPORT = over_models(_sample), over_models(_report)
 _EVALUATE, _MOVE = over_models(_evaluate), over_models(_move)
 
 

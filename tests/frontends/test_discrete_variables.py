@@ -6,6 +6,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpyro import deterministic, plate, sample
+from numpyro.contrib.control_flow import scan
 from scipy import special, stats
 
 import jti
@@ -88,6 +89,37 @@ def test_numpyro_labels_are_drawn_jointly_with_what_they_share():
     weights = stats.bernoulli.pmf(states[:, 1:], 0.3)
     weights = (weights * stats.norm.pdf(Y[1:], states[:, :1] + states[:, 1:])).prod(1)
     assert_frequencies(4 * (draws["shift"] + 1) + draws["label"] @ [2, 1], weights / weights.sum())
+
+
+@pytest.mark.parametrize("form", ["scan", "second order", "loop"])
+def test_the_states_of_a_markov_chain_are_drawn_jointly(form):
+    pytest.importorskip("funsor")
+    y = np.array([0.3, 0.8, 0.5, 0.1, 0.6])
+    lag = 0.3 * (form == "second order")
+
+    def step(carry, datum, name=""):
+        state = sample(
+            f"state{name}", dist.Bernoulli(0.2 + (0.6 - lag) * carry[1] + lag * carry[0])
+        )
+        sample(f"y{name}", dist.Normal(state), obs=datum)
+        return (carry[1] if lag else 0, state), None
+
+    def model():
+        if form != "loop":
+            return scan(step, (0, 0), y, history=1 + (lag > 0))
+        carry = 0, 0
+        for time in range(len(y)):
+            with plate("copies", 2):
+                carry, _ = step(carry, y[time], time)
+
+    draws = Traced(jti.from_numpyro(model)).report(SPARE)
+    if form == "loop":
+        draws["state"] = np.stack([draws[f"state{time}"][:, 1] for time in range(len(y))], 1)
+    paths = np.array(list(itertools.product([0, 1], repeat=len(y))))
+    padded = np.pad(paths, ((0, 0), (2, 0)))
+    chances = 0.2 + (0.6 - lag) * padded[:, 1:-1] + lag * padded[:, :-2]
+    weights = (stats.bernoulli.pmf(paths, chances) * stats.norm.pdf(y, paths)).prod(1)
+    assert_frequencies(draws["state"] @ 2 ** np.arange(len(y))[::-1], weights / weights.sum())
 
 
 def test_pymc_labels_are_summed_row_by_row():

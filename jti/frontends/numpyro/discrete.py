@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax import Array
 from numpyro.primitives import Messenger
@@ -19,6 +21,7 @@ from jti.frontends.numpyro.replay import (
     is_discrete,
     is_latent,
     is_stacked,
+    replay,
     visited,
 )
 from jti.model.families import elementary, values_of
@@ -26,9 +29,9 @@ from jti.model.scoring import Checked
 from jti.model.summing import MAX_ASSIGNMENTS, Domain, count_assignments
 from jti.support.errors import ModelError
 from jti.support.extras import require
+from jti.support.trees import choose
 
-# Drawing takes a pass of funsor for each site, and would take one for each step of a scan.
-MAX_DRAWN_SITES = 8
+_RULED_OUT = -1e4  # a tilt; minus infinity would make the gradients NaN
 
 
 def _discrete_sites(trace: Trace) -> list[Site]:
@@ -49,32 +52,41 @@ def joint_domains(trace: Trace) -> dict[str, Domain] | None:
     return None if plated or count_assignments(domains) > MAX_ASSIGNMENTS else domains
 
 
-class _Tilted(Checked):
-    """A discrete site with a number added to the log probability of each of its values."""
+class _History(Messenger):
+    """Finds the most steps that any scan looks back."""
 
-    def __init__(self, base_dist: dist.Distribution, tilt: Array) -> None:
-        super().__init__(base_dist)
-        self.tilt = tilt
+    steps = 1
 
-    def log_prob(self, value: Array, intermediates: object = None) -> Array:
-        chosen = value[..., None] == jnp.arange(self.tilt.shape[-1])
-        return super().log_prob(value) + jnp.where(chosen, self.tilt, 0).sum(-1)
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] == "control_flow":
+            self.steps = max(self.steps, msg["kwargs"].get("history", 1))
+
+
+def _turns(sites: list[Site], history: int) -> dict[str, np.ndarray]:
+    """By site, and by step in a scan, when it is drawn. Those of one turn are independent.
+
+    A site's elements are so once the sites outside its plates are fixed. Steps are so once
+    `history` steps between them are, so a scan is halved again and again.
+    """
+    orders = {}
+    for index, site in enumerate(sites):
+        shape, stacked = jnp.shape(site["value"]), is_stacked(site)
+        block, offset = np.divmod(np.arange(shape[0] if stacked else 1), history)
+        coarseness = (block + 1) & -(block + 1)
+        depth = len(site["cond_indep_stack"])
+        orders[site["name"]] = [(depth, stacked, -a, b, index) for a, b in zip(coarseness, offset)]
+    turn_of = {order: turn for turn, order in enumerate(sorted(set().union(*orders.values())))}
+    return {name: np.array([turn_of[order] for order in own]) for name, own in orders.items()}
 
 
 class _Scored(Messenger):
     """Leaves the continuous prior out of the total, and checks the other sites' parameters."""
-
-    def __init__(self, fn: Callable[[], Any], tilts: dict[str, Array]) -> None:
-        self.tilts = tilts
-        super().__init__(fn)
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
             return
         if is_latent(msg) and not is_discrete(msg):
             msg["fn"] = msg["fn"].mask(False)
-        elif msg["name"] in self.tilts:
-            msg["fn"] = _Tilted(msg["fn"], self.tilts[msg["name"]])
         else:
             msg["fn"] = Checked(msg["fn"])
 
@@ -89,10 +101,12 @@ class Elimination:
         frames = [frame for site in trace.values() for frame in site.get("cond_indep_stack", ())]
         self.first_dim = min((frame.dim for frame in frames), default=0) - 1
 
-    def _visit(self, site: Site, position: Position) -> Array | None:
+    def _visit(self, tilts: dict[str, Array], site: Site, position: Position) -> Array | None:
         name, distribution = site["name"], site["fn"]
         if is_discrete(site):
             site["infer"]["enumerate"] = "parallel"
+            if name in tilts:
+                site["tilt"] = tilts[name][position] if position else tilts[name]
             if not _counts_from_zero(distribution):  # as funsor takes for granted
                 values = _domain(site).values
                 site["values_by_index"] = tuple(values.tolist())
@@ -111,27 +125,38 @@ class Elimination:
     def log_likelihood(self, tilts: dict[str, Array] | None = None) -> Array:
         from numpyro.contrib.funsor import enum, log_density
 
-        model = _Scored(visited(self.model, self._visit), tilts or {})
+        model = _Scored(visited(self.model, partial(self._visit, tilts or {})))
         return log_density(enum(model, self.first_dim), (), {}, {})[0]
 
-    def draw(self, key: Array) -> dict[str, Array] | None:
-        """The discrete sites from their posterior, or None if that would cost too much.
+    def draw(self, key: Array) -> dict[str, Array]:
+        """The discrete sites from their joint posterior.
 
-        A site's probabilities are the gradient of the log likelihood in its tilt. Once the sites
-        outside its plates are fixed, its elements are independent.
+        A tilt is added to the log probability of each value. The log likelihood's gradient in it
+        is that value's probability, given the values that earlier tilts have fixed.
         """
         sites = _discrete_sites(self.trace)
-        if len(sites) > MAX_DRAWN_SITES or any(map(is_stacked, sites)):
-            return None
-        tilts, drawn = dict[str, Array](), dict[str, Array]()
-        for site in sorted(sites, key=lambda site: len(site["cond_indep_stack"])):
-            name, (values, shape) = site["name"], _domain(site)
-            level = {name: jnp.zeros((*shape, len(values)))}
-            shares = jax.grad(lambda own: self.log_likelihood(tilts | own))(level)[name]
-            index = jax.random.categorical(jax.random.fold_in(key, len(drawn)), jnp.log(shares))
-            tilts[name] = jnp.log(jax.nn.one_hot(index, len(values)))
-            drawn[name] = jnp.asarray(values)[index]
-        return drawn
+        history = _History(self.model)
+        replay(history, lambda *_: None)
+        turns = _turns(sites, history.steps)
+        values = {site["name"]: _domain(site).values for site in sites}
+
+        def take_turn(turn: Array, tilts: dict[str, Array]) -> dict[str, Array]:
+            shares, fixed = jax.grad(self.log_likelihood)(tilts), {}
+            for name, own_key in zip(
+                tilts, jax.random.split(jax.random.fold_in(key, turn), len(tilts))
+            ):
+                index = jax.random.categorical(own_key, jnp.log(jnp.maximum(shares[name], 0)))
+                chosen = _RULED_OUT * (1 - jax.nn.one_hot(index, len(values[name])))
+                fixed[name] = choose(jnp.asarray(turns[name] == turn), chosen, tilts[name])
+            return fixed
+
+        tilts = {
+            name: jnp.zeros((*jnp.shape(self.trace[name]["value"]), len(own)))
+            for name, own in values.items()
+        }
+        count = 1 + max(own.max() for own in turns.values())
+        tilts = jax.lax.fori_loop(0, count, take_turn, tilts)
+        return {name: jnp.asarray(own)[tilts[name].argmax(-1)] for name, own in values.items()}
 
 
 def _counts_from_zero(distribution: dist.Distribution) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro
 import numpyro.distributions as dist
 from jax import Array
 from numpyro import handlers
@@ -88,6 +89,12 @@ class _Positions(Messenger):
         msg["fn"] = _scan
 
     def postprocess_message(self, msg: Site) -> None:
+        if (tilt := msg.pop("tilt", None)) is not None and not is_stacked(msg):
+            chosen = msg["value"][..., None] == jnp.arange(tilt.shape[-1])
+            # A `factor` would lose its axes in an enumerated scan.
+            added = jnp.where(chosen, tilt, 0).sum(-1)
+            term = dist.Delta(jnp.zeros_like(added), added, validate_args=False)
+            numpyro.sample(f"tilt of {msg['name']}", term, obs=jnp.zeros(()))
         # By now the trace has recorded an enumerated site's index. The model gets its value.
         if (values := msg.pop("values_by_index", None)) is not None:
             msg["value"] = jnp.asarray(values)[msg["value"]]

@@ -146,8 +146,6 @@ class NumPyroSource:
         domains = joint_domains(trace)
         if domains is None:
             assignment = Elimination(self._model(*inputs), trace).draw(key_of(free))
-            if assignment is None:  # on which the deterministic sites may depend
-                return {name: trace[name]["value"] for name in notes(trace)}
             trace = self._at(free, inputs, True, assignment)
         elif domains:
             joint = partial(self._joint, free, inputs, True)
@@ -170,13 +168,19 @@ class NumPyroSource:
 
         return _total(replay(self._model(*inputs), score))
 
+    def factors(self, free: Values, *inputs: Any) -> Values:
+        return {
+            name: jnp.sum(site["fn"].log_prob(site["value"]))
+            for name, site in self._at(free, inputs, True, {}).items()
+            if site.get("infer", {}).get("is_auxiliary") and not name.endswith(RATIO_SUFFIX)
+        }
+
     def observed(self, *inputs: Any) -> np.ndarray | None:
         def at_a_draw(key: Array) -> Array | None:
             trace = self._forward(key, inputs).values()
             sites = [site for site in trace if site["type"] == "sample" and site["is_observed"]]
-            sites = [site for site in sites if not site["name"].endswith(RATIO_SUFFIX)]
-            if not sites or any(site["infer"].get("is_auxiliary") for site in sites):
-                return None  # a factor may hold any of the data
+            if not (sites := [site for site in sites if not site["infer"].get("is_auxiliary")]):
+                return None
             return jnp.sort(jnp.concatenate(list(map(_observations, sites))))
 
         found = jax.jit(jax.vmap(at_a_draw))(jax.random.split(jax.random.key(0)))

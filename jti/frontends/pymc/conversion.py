@@ -158,6 +158,13 @@ class Conversion:
     def _joint(self, free: Values, jacobian: bool, assignment: Values) -> tuple[Array, Array]:
         return self.labels.sum_out(self._terms(jacobian), free | assignment)
 
+    def potentials(self, free: Values) -> Values:
+        """Those that depend on no discrete variable."""
+        discrete = set(self.model.free_RVs) - set(self.continuous)
+        own = [term for term in self.model.potentials if discrete.isdisjoint(ancestors([term]))]
+        found = self._to_jax(self.model.replace_rvs_by_values(own))(free) if own else []
+        return {term.name: jnp.sum(value) for term, value in zip(own, found)}
+
     def report(self, free: Values) -> Values:
         keys = jax.random.split(key_of(free), 3)
         values = free | draw_assignment(keys[0], partial(self._joint, free, True), self.domains)

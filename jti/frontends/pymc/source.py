@@ -66,11 +66,14 @@ class PyMCSource:
     def reported_log_prob(self, draw: Values, *_: object) -> Array:
         return self.current().reported_log_prob(draw)
 
+    def factors(self, free: Values, *_: object) -> Values:
+        return self.current().potentials(free)
+
     def observed(self, *_: object) -> np.ndarray | None:
         model, data = self.current().model, self.current().data
         values = with_data([model.rvs_to_values[rv] for rv in model.observed_RVs], data)
         fixed = all(isinstance(node, Constant) for node in graph_inputs(values))
-        if model.potentials or not values or not fixed:  # a Potential may hold any of the data
+        if not values or not fixed:
             return None
         arrays = [np.ravel(value.eval(mode="FAST_COMPILE")) for value in values]
         return np.sort(np.concatenate(arrays).astype(float))
