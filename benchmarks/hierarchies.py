@@ -98,3 +98,26 @@ def random_hierarchy(seed):
     prior, twin = SCALE_PRIORS[rng.integers(len(SCALE_PRIORS))]
     model = jti.from_numpyro(_model, y, designs, kind, seed % 2 == 0, prior)
     return Problem(model, _exact(y, designs, twin), 1e-3)
+
+
+def many_groups(groups, centred=True):
+    """One observation of known noise in each group, so only the spread is integrated numerically."""
+    y = 1 + np.random.default_rng(groups).normal(0, 2**0.5, groups)
+
+    def model(y):
+        mean, spread = (
+            sample("mean", dist.Normal(0, MEAN_SCALE)),
+            sample("spread", dist.HalfNormal()),
+        )
+        if centred:
+            effects = sample("effects", dist.Normal(mean, spread).expand([groups]))
+        else:
+            effects = mean + spread * sample("z", dist.Normal().expand([groups]))
+        sample("y", dist.Normal(effects), obs=y)
+
+    spread, step = np.linspace(0, 3, 30_001, retstep=True)
+    variance = 1 + spread**2
+    within = -((groups - 1) * np.log(2 * np.pi * variance) + groups * y.var() / variance) / 2
+    between = stats.norm.logpdf(y.mean(), 0, np.sqrt(MEAN_SCALE**2 + variance / groups))
+    terms = within + between - np.log(groups) / 2 + stats.halfnorm.logpdf(spread)
+    return Problem(jti.from_numpyro(model, y), special.logsumexp(terms) + np.log(step))

@@ -20,6 +20,7 @@ from jti.references.gaussian import Gaussian
 from jti.references.seams import fit_seams
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
+from jti.support.budgets import USUAL_CHAINS
 from jti.support.trees import concatenate
 from jti.tempering import tuning
 from jti.tempering.path import Path
@@ -36,7 +37,7 @@ _GRACE = 2  # windows in which a lagging chain may yet find a mode of its own
 _QUORUM = 0.9
 _GAP = 3.0  # between clusters of chains, in the frame's units
 _STEADY_CHANCE = 1e-3
-_FITTED_DRAWS = 2048
+_FITTED_DRAWS, _FITTED_NUMBERS = 2048, 2**21
 
 
 class Frame(NamedTuple):
@@ -48,10 +49,6 @@ class Frame(NamedTuple):
     @property
     def scores(self) -> np.ndarray:
         return np.nan_to_num(self.path.end @ self.draws.gradients, posinf=0, neginf=0)
-
-
-def can_warp(sampler: Sampler) -> bool:
-    return sampler.plan.uses_gradients and sampler.density.size <= warp_fitting.MAX_SIZE
 
 
 def find_frame(sampler: Sampler, starts: np.ndarray, basis: Gaussian) -> Frame:
@@ -108,14 +105,17 @@ def _lagging(chains: Particles) -> np.ndarray:
     In a neck the density is high, but the slopes show how little room there is. Elsewhere a chain
     must be far below the others in both likelihood and density, since either alone can hide mass.
     """
-    margin = 10 + 3 * np.sqrt(chains.state.shape[1])
+    size = chains.state.shape[1]
+    # An ordinary chain's squeeze is a ninth of the size, which passes the root in the hundreds.
+    margin = max(10 + 3 * np.sqrt(size), size / 5)
     slopes = np.nan_to_num(np.abs(chains.posterior_gradient), nan=np.inf)
     squeeze = np.log1p(slopes / (10 * np.median(slopes, 0) + 1e-30)).sum(1)
     rise = chains.log_posterior - np.median(chains.log_posterior)
     in_neck = squeeze > np.maximum(rise, 0) + margin
     levels = np.stack([chains.log_likelihood, chains.log_posterior])
     best = np.quantile(levels[:, squeeze <= np.quantile(squeeze, 0.75)], 0.9, 1, keepdims=True)
-    return in_neck | (levels < best - margin).all(0)
+    lagging = in_neck | (levels < best - margin).all(0)
+    return lagging & ~lagging.all()
 
 
 def separate_clusters(frame: Frame) -> list[np.ndarray]:
@@ -145,7 +145,7 @@ def fit_frame(
 ) -> Frame:
     """New coordinates for `draws`, which are given in those of `path`. Only `rows` are fitted."""
     dense = sampler.basis(path).factor.ndim == 2
-    if warped and can_warp(sampler):
+    if warped and sampler.plan.uses_gradients:
         path, draws = _rewarped(sampler, path, draws, rows)
     usable = Frame(path, draws.take(rows).usable())
     points, old = usable.draws.state.astype(float), sampler.basis(path)
@@ -162,18 +162,21 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
     """Moves the seams of any angles, and then fits a warp if one is worth compiling."""
     states, plain = path.to_model(draws).state, Path(path.basis, likelihood=path.likelihood)
     draws = sampler.evaluate(states, plain) if path.warp else draws
+    count = int(np.clip(_FITTED_NUMBERS // states.shape[1], USUAL_CHAINS, _FITTED_DRAWS))
 
     def sound(draws: Particles) -> Particles:
-        some = draws.take(rows[-_FITTED_DRAWS:]).usable()
+        some = draws.take(rows[-count:]).usable()
         return some.take(np.isfinite(some.gradients).all((1, 2)))
 
     def gradients_at(states: np.ndarray) -> np.ndarray:
         return np.nan_to_num(sampler.evaluate(states, plain).model_gradients, posinf=0, neginf=0)
 
     some = sound(draws)
-    seams = fit_seams(
-        some.state, some.prior_gradient, lambda at: sampler.evaluate(at, plain).log_likelihood
-    )
+    seams = None
+    if states.shape[1] <= warp_fitting.MAX_ROTATED:  # each coordinate must be tried
+        seams = fit_seams(
+            some.state, some.prior_gradient, lambda at: sampler.evaluate(at, plain).log_likelihood
+        )
     if seams:
         plain = replace(
             plain, warp=warp_fitting.identity_warp(states.shape[1])._replace(seams=seams)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
-from jti.engine.posterior_frame import Frame, can_warp, find_frame, fit_frame, separate_clusters
+from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.search import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
@@ -63,7 +63,7 @@ class ReferenceBuilder:
             if np.isfinite(log_weights).any() and (large or _is_promising(log_weights)):
                 at_modes = self._best_from(path, exact)
         # Without a warp, a frame would offer nothing that refitting has not tried.
-        enough = MAX_PLAIN_BARRIER if can_warp(self.sampler) and not large else math.inf
+        enough = MAX_PLAIN_BARRIER if self.sampler.plan.uses_gradients and not large else math.inf
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
         frame = find_frame(
@@ -244,10 +244,12 @@ def _seen_from(path: Path, mode: Mode) -> Mode:
     if path.warp is None:
         return mode
     shape, step = mode.shape, 1e-3
-    factor = shape.factor if shape.factor.ndim == 2 else np.diag(shape.factor)
-    points, log_jacobian = path.warp.inverse(np.vstack([shape.mean, shape.mean + step * factor.T]))
+    moves, dense = shape.factor.T, shape.factor.ndim == 2
+    if not dense:  # a few dozen probes give each coordinate's scale to a tenth
+        moves = shape.factor * np.random.default_rng(0).choice([-1, 1], (64, len(shape.mean)))
+    points, log_jacobian = path.warp.inverse(np.vstack([shape.mean, shape.mean + step * moves]))
     factor = (points[1:] - points[0]).T / step
-    factor = factor if shape.factor.ndim == 2 else np.linalg.norm(factor, axis=1)
+    factor = factor if dense else np.sqrt((factor**2).mean(1))
     return Mode(Gaussian(points[0], factor), mode.height + float(log_jacobian[0]))
 
 

@@ -22,6 +22,7 @@ from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
 from jti.model.definition import Model
 from jti.model.density import Data
 from jti.modes.search import explore, widen_search
+from jti.runtime.memory import USUAL_WIDTH, plan_batch, work_per_draw
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
@@ -31,6 +32,7 @@ from jti.tempering.path import Path
 from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 FIRST_SWEEPS = 16
+COSTLY_WORK = 1e6  # of a draw; above it, sampling takes longer than another compilation
 MAX_REPAIRS = 3
 MAX_EXACT_PER_CHAIN_DRAW = 32
 MIN_GROWTH, MAX_GROWTH = 1.25, 4
@@ -54,6 +56,7 @@ class Rounds:
     sampler: Sampler
     given_draws: dict[str, np.ndarray]
     attempt: Attempt
+    is_first: bool  # whether no other attempt has laid out chains
 
     @property
     def parameters(self) -> Parameters:
@@ -75,6 +78,17 @@ class Rounds:
             attempt.given_states = states_at(sampler, self.given_draws, start)
             explore(sampler, found.atlas, attempt.given_states)
         attempt.prior_draws, attempt.atlas, attempt.failed_draws = found
+        if self.is_first:
+            self._narrow_if_simple()
+
+    def _narrow_if_simple(self) -> None:
+        """Chains are there to find mass and to mix. Where one mode is plain, half of them do."""
+        sampler, atlas = self.sampler, self.attempt.atlas
+        simple = atlas and atlas.concave and atlas.pieces == 1 and not atlas.optima
+        usual = sampler.plan.width == USUAL_WIDTH
+        if simple and usual and work_per_draw(sampler.density) > COSTLY_WORK:
+            plan, chains = sampler.plan, sampler.population // 2
+            sampler.plan = plan_batch(plan.density, self.data, plan.kernel, sampler.devices, chains)
 
     def start_prior_leg(self) -> None:
         sampler, attempt, draws = self.sampler, self.attempt, self.attempt.prior_draws

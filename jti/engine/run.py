@@ -119,7 +119,10 @@ class Run:
         return judge(self.state, self._rounds)
 
     def _rounds(self, attempt: Attempt) -> Rounds:
-        return Rounds(self.model, self.data, self.options, self.sampler, self.given_draws, attempt)
+        first = attempt is self.state.leader and not self.state.replicate
+        return Rounds(
+            self.model, self.data, self.options, self.sampler, self.given_draws, attempt, first
+        )
 
     def _notes(self, names: list[str], *, reliable: bool) -> tuple[str, ...]:
         state, attempt, options, notes = self.state, self.state.leader, self.options, []

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jti.references.gaussian import times
 from jti.references.seams import Seams
 
 _MAX_LOG_PRECISION = 120.0  # keeps the far tail of a reference finite in single precision
@@ -62,7 +63,7 @@ class Conditionals(NamedTuple):
 class Warp(NamedTuple):
     """From nearly Gaussian coordinates to the model's, through each field in turn."""
 
-    margins: Margins
+    margins: Margins | None
     conditionals: Conditionals
     centre: np.ndarray
     factor: np.ndarray
@@ -72,9 +73,9 @@ class Warp(NamedTuple):
 
     def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The model's state, and the log Jacobian of this map."""
-        values, log_slopes = self.margins.forward(normal, xp)
+        values, log_slopes = self.margins.forward(normal, xp) if self.margins else (normal, 0)
         location, log_scale, log_gain = self.conditionals(values, xp)
-        centred = self.centre + (location + xp.exp(log_scale) * values) @ self.factor.T
+        centred = self.centre + times(self.factor, location + xp.exp(log_scale) * values)
         log_jacobian = self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
         state = centred * xp.exp(-log_gain)
         state, turning = self.seams.forward(state, xp) if self.seams else (state, 0)
@@ -86,10 +87,11 @@ class Warp(NamedTuple):
             state, turning = self.seams.inverse(state) if self.seams else (state, 0)
             # A driver with a gain is neither rotated nor multiplied, so it can be read off first.
             [log_gain] = self.conditionals.linear(
-                (state - self.centre) @ self.whitener.T, slice(4, 5)
+                times(self.whitener, state - self.centre), slice(4, 5)
             )
-            white = (state * np.exp(log_gain) - self.centre) @ self.whitener.T
+            white = times(self.whitener, state * np.exp(log_gain) - self.centre)
             location, log_scale, _ = self.conditionals(white)
-            normal = self.margins.inverse((white - location) * np.exp(-log_scale))
-            log_slopes = self.margins.forward(normal)[1]
+            normal = (white - location) * np.exp(-log_scale)
+            normal = self.margins.inverse(normal) if self.margins else normal
+            log_slopes = self.margins.forward(normal)[1] if self.margins else 0
             return normal, turning + self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)

@@ -9,18 +9,22 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import linalg, special
 
-from jti.references.gaussian import Gaussian, robust_scale
+from jti.references.gaussian import Gaussian, robust_scale, times
 from jti.references.warp import Conditionals, Margins, Warp
 
 # From states to the gradients of the log prior and the log likelihood, on a middle axis.
 Gradients = Callable[[np.ndarray], np.ndarray]
 
-MAX_SIZE = 1024  # a warp costs a matrix product for each gradient
+# A rotation costs a matrix product for each gradient, and bent margins several times a cheap
+# model. With more coordinates a warp has neither, and its scales are known too well to need them.
+MAX_ROTATED = 1024
+_SCREENED = 256  # of more coordinates, so many are asked what drives them
+_CANDIDATES = 32
 _SHARED_DRIVERS = 8
 _MAX_HUBS = 4
 _SIGNIFICANCE = 30  # in squared standard errors, high because draws are correlated
@@ -44,7 +48,7 @@ class _Sample:
     def curvatures(self, factor: np.ndarray, moved: np.ndarray) -> np.ndarray:
         """At each draw, each term's curvature along the `moved` axes, plus noise of mean zero."""
         signs = self.rng.choice([-1.0, 1.0], self.states.shape) * moved
-        change = self.gradients - self.gradients_at(self.states + self.step * signs @ factor.T)
+        change = self.gradients - self.gradients_at(self.states + self.step * times(factor, signs))
         return _by_term(change, factor) * signs[:, None] / self.step
 
     def hessians(self, state: np.ndarray, factor: np.ndarray) -> np.ndarray:
@@ -60,10 +64,18 @@ def fit_warp(
     """The best warp found, the nats that it gains over a Gaussian, and whether it has drivers."""
     sample, size = _Sample(states, gradients, gradients_at, rng), states.shape[1]
     axes = _axes(states)
-    drivers = _find_drivers(axes.whiten(states), sample.curvatures(axes.factor, np.ones(size)))
+    white, curvatures = axes.whiten(states), sample.curvatures(axes.factor, np.ones(size))
+    kept = _screened(white, curvatures, rng) if size > MAX_ROTATED else np.arange(size)
+    drivers = kept[_find_drivers(white[:, kept], curvatures[..., kept])].tolist()
     drivers = _confirmed(sample, axes, drivers)
     warps = [_with_margins(states, axes, _identity(size, 0))]
-    if drivers:
+    if size > MAX_ROTATED:
+        hubs = _noisiest(sample, axes, drivers)
+        if drivers or hubs:
+            warps.append(
+                _with_margins(states, axes, _fit_conditionals(sample, axes, drivers, hubs))
+            )
+    elif drivers:
         warps += _warps(sample, drivers, np.zeros((len(drivers), size)))
         if (powers := _powers(sample, drivers)).any():
             warps += _warps(sample, drivers, powers)
@@ -74,19 +86,49 @@ def fit_warp(
 
 def _by_term(gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
     """`gradients @ factor` as one product, where NumPy would make one for each draw."""
+    if factor.ndim == 1:
+        return gradients * factor
     return (gradients.reshape(-1, len(factor)) @ factor).reshape(*gradients.shape[:-1], -1)
 
 
 def identity_warp(size: int) -> Warp:
-    zeros, ones, axes = np.zeros(size), np.ones(size), np.eye(size)
-    return Warp(
-        Margins(zeros, ones, zeros, ones), _identity(size, 0), zeros, axes, axes, np.zeros(())
-    )
+    zeros, ones = np.zeros(size), np.ones(size)
+    return _warp(Margins(zeros, ones, zeros, ones), _identity(size, 0), Gaussian(zeros, ones))
+
+
+def _warp(margins: Margins | None, conditionals: Conditionals, basis: Gaussian) -> Warp:
+    """All warps of one size have the same form, so that they share a compilation."""
+    if len(basis.mean) > MAX_ROTATED:
+        margins = None
+    elif basis.factor.ndim == 1:
+        basis = Gaussian(basis.mean, np.diag(basis.factor))
+    volume = np.array(basis.log_volume)
+    return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)
 
 
 def _axes(states: np.ndarray) -> Gaussian:
-    centre, scale = _location_and_scale(states)
-    return Gaussian(centre, np.diag(scale))
+    return Gaussian(*_location_and_scale(states))
+
+
+def _screened(white: np.ndarray, curvatures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """A sample of the coordinates, and those that go most closely with that sample's curvature."""
+    asked = rng.choice(white.shape[1], _SCREENED, replace=False)
+    responses = _log_size(curvatures[..., asked]).reshape(len(white), -1)
+    inputs = np.clip(white, -5, 5)
+    effects = (((inputs - inputs.mean(0)).T @ responses) ** 2).sum(1)
+    return np.union1d(asked, np.argsort(effects)[-_CANDIDATES:])
+
+
+def _noisiest(sample: _Sample, axes: Gaussian, drivers: list[int]) -> list[int]:
+    """Hubs, without a Hessian: a probe's noise in one coordinate is its coupling to the others."""
+    typical = np.abs(axes.whiten(sample.states)[:, drivers]).sum(1).argmin()
+    rows = np.full(_CANDIDATES, typical)
+    at_one = replace(sample, states=sample.states[rows], gradients=sample.gradients[rows])
+    curvatures = at_one.curvatures(axes.factor, ~np.isin(np.arange(len(axes.mean)), drivers)).sum(1)
+    diagonal = np.abs(curvatures.mean(0)) + 1e-12
+    coupling = curvatures.var(0) / (diagonal * np.median(diagonal))
+    strongest = np.argsort(-coupling)[:_MAX_HUBS]
+    return strongest[coupling[strongest] > max(3 * np.median(coupling), 0.05)].tolist()
 
 
 def _warps(sample: _Sample, drivers: list[int], powers: np.ndarray) -> Iterator[Warp]:
@@ -107,7 +149,7 @@ def _warps(sample: _Sample, drivers: list[int], powers: np.ndarray) -> Iterator[
     for basis, hubs in _bases(centred, axes, drivers):
         conditionals = _fit_conditionals(centred, basis, drivers, hubs)
         rows = slice(len(hubs), len(hubs) + len(drivers))
-        conditionals.slopes[rows, -1] = powers * np.diag(axes.factor)[drivers, None]
+        conditionals.slopes[rows, -1] = powers * axes.factor[drivers, None]
         yield _with_margins(centred.states, basis, conditionals)
 
 
@@ -117,13 +159,13 @@ def _confirmed(sample: _Sample, axes: Gaussian, drivers: list[int]) -> list[int]
         return []
     size = len(axes.mean)
     driven = ~np.isin(np.arange(size), drivers)
-    moves = np.vstack([np.zeros(size), axes.factor.T[drivers]])
+    moves = (np.arange(size) == np.array([-1, *drivers])[:, None]) * axes.factor
     points = sample.states[sample.rng.integers(len(sample.states), size=4), None] + moves
-    probes = sample.rng.choice([-1.0, 1.0], (4, 1, size)) * driven @ axes.factor.T
+    probes = sample.rng.choice([-1.0, 1.0], (4, 1, size)) * driven * axes.factor
     before, after = (
         sample.gradients_at((points + step * probes).reshape(-1, size)) for step in (0, sample.step)
     )
-    products = ((before - after) @ axes.factor)[..., driven].reshape(*points.shape[:2], 2, -1)
+    products = ((before - after) * axes.factor)[..., driven].reshape(*points.shape[:2], 2, -1)
     change = np.abs(products[:, 1:] - products[:, :1]).sum(2)
     shares = change / (np.abs(products[:, :1]).sum(2) + 1e-30)
     return [driver for driver, share in zip(drivers, np.median(shares.max(2), 0)) if share > 0.02]
@@ -156,7 +198,9 @@ def _mean_log_density(points: np.ndarray, log_jacobian: np.ndarray) -> float:
     if not np.isfinite(points).all():
         return -math.inf
     scale = np.maximum(points.std(0), 1e-300)
-    volume = np.linalg.slogdet(np.atleast_2d(np.cov((points / scale).T)))[1] / 2
+    volume = 0.0
+    if len(scale) <= MAX_ROTATED:
+        volume = np.linalg.slogdet(np.atleast_2d(np.cov((points / scale).T)))[1] / 2
     return float(-volume - np.log(scale).sum() - log_jacobian.mean())
 
 
@@ -202,16 +246,17 @@ def _bases(
     driven = np.setdiff1d(np.arange(size), drivers)
     if len(driven) == 0:
         return
-    columns = axes.factor[:, driven]
+    square = np.diag(axes.factor)
+    columns = square[:, driven]
     prior, data = sample.hessians(axes.mean, columns)
-    moves = axes.factor[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
+    moves = square[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
     other_prior = sample.hessians(axes.mean + moves, columns)[0]
     hubs = _hubs(prior + data, _log_size(np.diag(other_prior)) - _log_size(np.diag(prior)))
     rest = np.setdiff1d(np.arange(len(driven)), hubs)
     yield axes, driven[hubs].tolist()
 
     def rotated(rows: np.ndarray, rotation: np.ndarray) -> Gaussian:
-        factor = axes.factor.copy()
+        factor = square.copy()
         factor[:, driven[rows]] = columns[:, rows] @ rotation
         centre, scale = _location_and_scale(Gaussian(axes.mean, factor).whiten(sample.states))
         return Gaussian(axes.mean + factor @ centre, factor * scale)
@@ -332,11 +377,11 @@ def _fit_conditionals(
 
 
 def _with_margins(states: np.ndarray, basis: Gaussian, conditionals: Conditionals) -> Warp:
+    if len(basis.mean) > MAX_ROTATED:
+        return _warp(None, conditionals, basis)
     white = basis.whiten(states)
     location, log_scale, _ = conditionals(white)
-    margins = _fit_margins((white - location) * np.exp(-log_scale))
-    volume = np.array(basis.log_volume)
-    return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)
+    return _warp(_fit_margins((white - location) * np.exp(-log_scale)), conditionals, basis)
 
 
 def _fit_margins(values: np.ndarray) -> Margins:

@@ -31,6 +31,8 @@ COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
 FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
 CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
+HUGE_SIZE = 2048  # parameters, beyond which moving states costs as much as evaluating them
+CACHED_NUMBERS = 2**15  # in a block's states; a step passes over them a dozen times
 OWN_KERNEL_BLOCK_BYTES = 2**28  # such a kernel may vectorise over chains, and needs many
 # Copies of a state that one slot needs, for its offers, draws and the prior draws.
 _COPIES_PER_SLOT = 100
@@ -159,6 +161,8 @@ def plan_batch(
             f"{available * devices.groups / 2**30:,.0f} GiB."
         )
     block = 2 ** int(math.log2(max(room / per_chain, 1)))
+    if density.continuous and not accelerated and density.size > HUGE_SIZE:
+        block = min(block, 1 << (CACHED_NUMBERS // density.size).bit_length())
     operations = frozenset(
         equation.primitive.name for part in functions for equation in _equations(part.jaxpr.jaxpr)
     )

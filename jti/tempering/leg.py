@@ -60,6 +60,7 @@ class Leg:
     caution: int = 0
     # What follows from the draws, kept until there are more of them.
     problems: list[Problem] | None = field(default=None, init=False, repr=False)
+    _in_model: tuple[Particles, Particles] | None = field(default=None, init=False, repr=False)
     _estimates: dict[bool, Estimate] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -116,7 +117,9 @@ class Leg:
 
     def posterior_draws(self) -> Particles:
         """The top rung's kept draws, in the model's own coordinates."""
-        return self.path.to_model(self.tally.draws)
+        if self._in_model is None or self._in_model[0] is not self.tally.draws:
+            self._in_model = self.tally.draws, self.path.to_model(self.tally.draws)
+        return self._in_model[1]
 
     def add_base(self, sampler: Sampler, count: int) -> None:
         """Adds exact draws at β = 0. Those made before the budget ends are kept."""

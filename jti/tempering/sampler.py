@@ -14,6 +14,7 @@ from jti.references.gaussian import Gaussian
 from jti.references.mixture import Drawable, PackedMixture, capacity, draw_from, pack
 from jti.runtime.budget import Budget
 from jti.runtime.devices import Arrays, Devices, Grouped, Program, together
+from jti.runtime.memory import HUGE_SIZE
 from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_raw, key_from
 from jti.runtime.population import Population, even_rows
 from jti.support.trees import Tree, concatenate, length, take
@@ -195,11 +196,12 @@ class Sampler:
 
     def evaluate_raw(self, states: Tree, path: Path = PRIOR_PATH) -> Particles:
         self.budget.require()
-        states, context = self.as_states(states), self.context(path)
+        states, context, room = self.as_states(states), self.context(path), self.plan.room
         found = self._map_rows(
             lambda rows, each: self._in_slices(EVALUATE, context, rows, each, path.likelihood),
             states,
-            self.plan.room,
+            # A whole room of huge states takes longer to clear than a few take to evaluate.
+            min(2 * self.plan.together, room) if self.density.size > HUGE_SIZE else room,
         )
         self.budget.evaluations += found.length
         return found._replace(state=states)
