@@ -13,6 +13,7 @@ import jti
 from benchmarks.common import machine, print_header, print_row
 from benchmarks.hierarchies import random_hierarchy
 from benchmarks.problems import PROBLEMS, MissingData, random_model
+from jti.runtime import memory
 
 NAMES = [
     "radiata 1",
@@ -85,7 +86,12 @@ def main():
     parser.add_argument("--only", default="", help="a pattern for the problems' names")
     parser.add_argument("--tolerance", type=float, default=0.05)
     parser.add_argument("--budgets", action="store_true", help="cut the budget ever shorter")
+    parser.add_argument(
+        "--as-accelerator", action="store_true", help="with a GPU's width and arrays"
+    )
     given = parser.parse_args()
+    if given.as_accelerator:
+        memory.is_accelerator = lambda device: True
     seeds = range(given.first_seed, given.first_seed + given.seeds)
     names = [name for name in NAMES if re.search(given.only, name)]
     print(machine(), end="\n\n")

@@ -13,7 +13,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import jti
-from benchmarks.problems import Problem
+from benchmarks.problems import Problem, read
 
 KINDS = ("intercepts", "nested", "crossed", "slopes", "series")
 MEAN_SCALE = 5.0
@@ -100,8 +100,22 @@ def random_hierarchy(seed):
     return Problem(model, _exact(y, designs, twin), 1e-3)
 
 
+def radon():
+    """Gelman and Hill's county intercepts, centred."""
+    y, _, county = read("radon.csv").T
+    designs = [(county[:, None] == np.unique(county)).astype(float)]
+
+    def model(y, member):
+        mean, noise = sample("mean", dist.Normal(0, MEAN_SCALE)), sample("noise", dist.HalfNormal())
+        level = dist.Normal(mean, sample("scale", dist.HalfNormal())).expand([len(designs[0].T)])
+        sample("y", dist.Normal(sample("level", level)[member], noise), obs=y)
+
+    truth = _exact(y, designs, stats.halfnorm())
+    return Problem(jti.from_numpyro(model, y, designs[0].argmax(1)), truth, 1e-3)
+
+
 def many_groups(groups, centred=True):
-    """One observation of known noise in each group, so only the spread is integrated numerically."""
+    """One observation of known noise in each group, so only the spread needs a quadrature."""
     y = 1 + np.random.default_rng(groups).normal(0, 2**0.5, groups)
 
     def model(y):

@@ -1,6 +1,6 @@
 """Time and peak memory as rungs, dimensions, observations, steps and cores grow.
 
-python -m benchmarks.scaling
+python -m benchmarks.scaling [--cores]
 
 Each row is a process of its own. It needs Linux, for the affinity and the peak memory.
 """
@@ -15,6 +15,7 @@ import jax
 
 import jti
 from benchmarks.common import machine, print_header, print_row, timed
+from benchmarks.hierarchies import radon
 from benchmarks.problems import PROBLEMS, MissingData, gaussian, regression
 from jti.engine.options import Options
 from jti.engine.run import Run
@@ -29,6 +30,7 @@ SIZES = {
     "observations": (100_000, 1_000_000),
     "sweeps": (2000, 20_000),
 }
+WHOLE_RUNS = {name: PROBLEMS[name] for name in ("eight schools", "sonar")} | {"radon": radon}
 
 
 def seconds_per_step(model, ladder=None, sweeps=64):
@@ -59,11 +61,9 @@ def measure(kind, size):
         return seconds_per_untuned_step(gaussian(int(size)).model)
     if kind == "observations":
         return seconds_per_untuned_step(regression(3, int(size)).model)
-    model = PROBLEMS[size]().model
-    times = [
-        timed(jti.evidence, jax.random.key(seed), model, tolerance=0.01)[1] for seed in range(6)
-    ]
-    return sum(times[1:]) / 5
+    model = WHOLE_RUNS[size]().model
+    times = [timed(jti.evidence, jax.random.key(seed), model)[1] for seed in range(4)]
+    return times[0], sum(times[1:]) / 3
 
 
 def in_a_process(kind, size, cores=None):
@@ -82,15 +82,19 @@ def main():
             seconds, memory = in_a_process(kind, size)
             print_row(kind, f"{size:,}", 1000 * seconds, f"{memory:,}")
     print()
-    print_header("problem", "seconds on 1 core", "on 2", "ratio")
-    for name in ("eight schools", "pima 2", "german credit", "sonar"):
+    cores()
+
+
+def cores():
+    print_header("problem", "first call: 1 core", "2", "ratio", "later calls: 1 core", "2", "ratio")
+    for name, build in WHOLE_RUNS.items():
         try:
-            PROBLEMS[name]()
+            build()
         except MissingData as reason:
             print_row(name, f"skipped: {reason}")
             continue
-        one, two = (in_a_process("cores", name, cores)[0] for cores in (1, 2))
-        print_row(name, one, two, one / two)
+        one, two = (in_a_process("cores", name, count)[0] for count in (1, 2))
+        print_row(name, *(cell for a, b in zip(one, two) for cell in (a, b, a / b)))
 
 
 if __name__ == "__main__":
@@ -98,4 +102,4 @@ if __name__ == "__main__":
         seconds = measure(*sys.argv[1:])
         print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024]))
     else:
-        main()
+        cores() if sys.argv[1:] == ["--cores"] else main()

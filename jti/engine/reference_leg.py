@@ -11,7 +11,7 @@ from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.modes.atlas import Atlas, Mode
-from jti.modes.search import explore
+from jti.modes.exploring import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import Mixture

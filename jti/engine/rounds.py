@@ -21,7 +21,8 @@ from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
 from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
 from jti.model.definition import Model
 from jti.model.density import Data
-from jti.modes.search import explore, widen_search
+from jti.modes.exploring import explore
+from jti.modes.search import widen_search
 from jti.runtime.memory import USUAL_WIDTH, plan_batch, work_per_draw
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population

@@ -103,8 +103,8 @@ def _climb(
 
     weights = np.tile([1.0, 1.0, 0.0], (len(models), ROWS, 1))
     weights[..., 0] = prior_weight
-    by_climber = starts, weights, np.broadcast_to(scale, starts.shape)
-    ends = climb(evaluate, *(part.reshape(-1, part.shape[2]) for part in by_climber))
+    units = np.repeat(scale[:, 0], ROWS, 0)
+    ends = climb(evaluate, starts.reshape(units.shape), weights.reshape(-1, 3), units)
     return ends.reshape(starts.shape)
 
 

@@ -42,6 +42,7 @@ def climb(
     starts: np.ndarray,
     weights: np.ndarray,
     scale: np.ndarray,
+    steps: int = MAX_STEPS,
 ) -> np.ndarray:
     """Each climb's end, on its own weighting of the terms, with `scale` as the unit of length.
 
@@ -54,7 +55,7 @@ def climb(
     moves, changes = np.zeros((2, MEMORY, *starts.shape))
     stride, reach = np.ones((2, count))  # the share of `direction` to try, and the longest step
     going, remembers = np.ones(count, bool), np.zeros((count, 1), bool)
-    for _ in range(MAX_STEPS):
+    for _ in range(steps):
         if len(rows := np.flatnonzero(going)) == 0:
             break
         with np.errstate(all="ignore"):
@@ -88,6 +89,10 @@ def climb(
 
 
 def climb_from(
-    sampler: Sampler, starts: np.ndarray, weights: np.ndarray, scale: np.ndarray
+    sampler: Sampler,
+    starts: np.ndarray,
+    weights: np.ndarray,
+    scale: np.ndarray,
+    steps: int = MAX_STEPS,
 ) -> np.ndarray:
-    return climb(lambda states, _: sampler.evaluate(states), starts, weights, scale)
+    return climb(lambda states, _: sampler.evaluate(states), starts, weights, scale, steps)

@@ -17,10 +17,12 @@ from jti.model.density import Data
 from jti.runtime.devices import Program
 from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate
+from jti.support.trees import choose, concatenate, take
 from jti.tempering.sampler import Sampler
 
 _STEPS_PER_CALL = 512
+_STEPS_APART = 64  # between a team's meetings
+_BEHIND = 3.0  # in tempered nats, beyond the scatter of chains in one peak
 _SMALLEST_STEP, _LARGEST_STEP = -4.5, 0.5  # as powers of 10, in prior scales
 _APPROACH = 0.1  # the share of the steps spent getting from the prior to the peaks' temperature
 
@@ -64,7 +66,7 @@ _ANNEAL = Program(_run)
 
 
 def anneal_coordinates(
-    sampler: Sampler, scale: np.ndarray, jump_odds: np.ndarray, depth: float, steps: int
+    sampler: Sampler, scale: np.ndarray, jump_odds: np.ndarray, depth: float, steps: int, team: int
 ) -> np.ndarray:
     """The ends of fresh chains from the prior.
 
@@ -73,6 +75,7 @@ def anneal_coordinates(
         jump_odds: How often each coordinate is redrawn from the prior, as against the others.
         depth: The nats between a typical peak and the highest, which sets where cooling slows.
         steps: For each chain.
+        team: How many neighbouring chains pool their finds, which several peaks in a row need.
     """
     rng, groups = sampler.rng, sampler.devices.groups
     count = USUAL_WIDTH * groups
@@ -106,8 +109,19 @@ def anneal_coordinates(
         )
         parts = (np.split(leaf, groups, 1) for leaf in sampler.floats(moves))
         by_group = [_Moves(*part) for part in zip(*parts)]
-        for ends in sampler.budget.slices(_ANNEAL, min(_STEPS_PER_CALL, steps - done)):
-            shared = sampler.data, *np.array(ends, np.int32)
-            walkers = sampler.map(_ANNEAL, shared, list(zip(walkers, by_group)))
-            sampler.budget.evaluations += (ends[1] - ends[0]) * count
+        for first in range(0, min(_STEPS_PER_CALL, steps - done), _STEPS_APART):
+            for span in sampler.budget.slices(_ANNEAL, min(_STEPS_APART, steps - done - first)):
+                shared = sampler.data, *np.array(span, np.int32) + np.int32(first)
+                walkers = sampler.map(_ANNEAL, shared, list(zip(walkers, by_group)))
+                sampler.budget.evaluations += (span[1] - span[0]) * count
+            walkers = [_regrouped(part, team, betas[done + first]) for part in walkers]
     return concatenate(walkers).state
+
+
+def _regrouped(walkers: _Walkers, team: int, beta: float) -> _Walkers:
+    """Chains that are hopelessly behind their team's best start again from it."""
+    levels = np.nan_to_num(beta * walkers.log_likelihood, nan=-np.inf).reshape(-1, team)
+    own = np.arange(levels.size).reshape(levels.shape)
+    margin = _BEHIND + np.sqrt(2 * walkers.state.shape[1])
+    behind = levels < levels.max(1, keepdims=True) - margin
+    return take(walkers, np.where(behind, own[:, :1] + levels.argmax(1)[:, None], own).ravel())

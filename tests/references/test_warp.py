@@ -41,27 +41,6 @@ def fitted(terms):
 
 
 @pytest.mark.parametrize(("terms", "log_scale"), [(centred, -8.0), (non_centred, 5.0)])
-def test_a_funnel_of_thousands_of_coordinates_gets_its_scale_and_its_mean():
-    rng, size = np.random.default_rng(0), 1500
-
-    def gradients_at(states):
-        mean, precision, effects = states[:, :1], np.exp(-2 * states[:, 1:2]), states[:, 2:]
-        pulls = (effects - mean) * precision
-        scale = (pulls * (effects - mean) - 1).sum(1, keepdims=True) - states[:, 1:2]
-        prior = np.hstack([pulls.sum(1, keepdims=True) - mean, scale, -pulls])
-        return np.stack([prior, 0 * prior], 1)
-
-    hyper = rng.normal(size=(256, 2))
-    states = np.hstack([hyper, hyper[:, :1] + np.exp(hyper[:, 1:]) * rng.normal(size=(256, size))])
-    warp, _, driven = fit_warp(states, gradients_at(states), gradients_at, rng)
-    assert driven
-    neck = np.hstack([0.5, -6, 0.5 + np.exp(-6) * rng.normal(size=size)])
-    normal, log_jacobian = warp.inverse(neck[None])
-    assert normal[0, 2:].std() == pytest.approx(1, abs=0.2)
-    np.testing.assert_allclose(warp.forward(normal)[0][0], neck)
-    assert warp.forward(normal)[1] == pytest.approx(log_jacobian)
-
-
 def test_a_warp_fitted_to_the_bulk_holds_far_down_the_neck(terms, log_scale):
     (warp, gain, driven), draw = fitted(terms)
     assert driven and gain > 0.3
@@ -102,3 +81,24 @@ def test_a_band_that_winds_round_two_angles_is_joined_up(normal_prior):
     np.testing.assert_allclose(seams.forward(turned)[0], states, atol=1e-8)
     matrix = jax.jacfwd(lambda point: seams.forward(point, jnp)[0])(turned[0])
     assert log_jacobian[0] == pytest.approx(np.linalg.slogdet(matrix)[1])
+
+
+def test_a_funnel_of_thousands_of_coordinates_gets_its_scale_and_its_mean():
+    rng, size = np.random.default_rng(0), 1500
+
+    def gradients_at(states):
+        mean, precision, effects = states[:, :1], np.exp(-2 * states[:, 1:2]), states[:, 2:]
+        pulls = (effects - mean) * precision
+        scale = (pulls * (effects - mean) - 1).sum(1, keepdims=True) - states[:, 1:2]
+        prior = np.hstack([pulls.sum(1, keepdims=True) - mean, scale, -pulls])
+        return np.stack([prior, 0 * prior], 1)
+
+    hyper = rng.normal(size=(256, 2))
+    states = np.hstack([hyper, hyper[:, :1] + np.exp(hyper[:, 1:]) * rng.normal(size=(256, size))])
+    warp, _, driven = fit_warp(states, gradients_at(states), gradients_at, rng)
+    assert driven
+    neck = np.hstack([0.5, -6, 0.5 + np.exp(-6) * rng.normal(size=size)])
+    normal, log_jacobian = warp.inverse(neck[None])
+    assert normal[0, 2:].std() == pytest.approx(1, abs=0.2)
+    np.testing.assert_allclose(warp.forward(normal)[0][0], neck)
+    assert warp.forward(normal)[1] == pytest.approx(log_jacobian)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jti
-from benchmarks.problems import HARD, gaussian
+from benchmarks.problems import gaussian
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.runtime import memory
@@ -56,8 +56,9 @@ def test_the_cox_process_gets_over_a_thousand_chains(key, problem, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*HARD])
+@pytest.mark.parametrize("name", ["eggbox", "two unequal modes", "labels", "unnormalised prior"])
 def test_hard_models_are_right_on_the_default_budget(name, key, problem, assert_right):
+    """`benchmarks.calibration --as-accelerator` runs them all."""
     case = problem(name)
     assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
 
