@@ -70,6 +70,7 @@ def measure(tool, job, cache=None):
         jax.config.update("jax_compilation_cache_dir", cache)
     import blackjax  # noqa: F401
 
+    jax.random.key(0).block_until_ready()  # starting JAX is part of importing it
     sizes = [3] if job == "one" else SIZES
     if tool == "jti":
         value, seconds = timed(with_jti, sizes)

@@ -16,7 +16,7 @@ from jti.checks.same_data import require_same_data
 from jti.engine.checkpoint import Checkpoint
 from jti.engine.options import Options
 from jti.engine.run import Run
-from jti.engine.scheduling import in_turn, places_for
+from jti.engine.scheduling import in_turn, places_for, use_drafts
 from jti.model.definition import Model
 from jti.model.improper import require_same_forms
 from jti.results.comparison import Comparison
@@ -118,6 +118,8 @@ def compare(
 
         for index, name in enumerate(models):
             begin(index, name)
+        if checkpoint is None:  # a resumed run must round as the unbroken one did
+            use_drafts(runs.values())
         in_turn(runs, partial(run_to, tolerance=max(tolerance, FIRST_TOLERANCE)))
         sound = {name: result for name, result in results.items() if name not in failures}
         scores = {

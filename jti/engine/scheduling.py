@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -11,6 +11,9 @@ import jax
 from jti.engine.run import Run
 from jti.runtime import memory
 
+_FEWEST_DRAFTED = 4
+_DRAFT_WORK = 4e8  # numbers; unoptimised, so many take about as long as optimising does
+_USUAL_RUN = 60_000  # evaluations of the gradient, on a nearly Gaussian posterior
 _MOST_AHEAD = 8  # the programs of more runs would push each other out of the cache
 
 
@@ -19,6 +22,17 @@ def places_for(models: int) -> list[list[jax.Device]]:
     devices = memory.default_devices()
     apart = memory.is_accelerator(devices[0]) and jax.process_count() == 1
     return [[device] for device in devices] if apart and models >= len(devices) else [devices]
+
+
+def use_drafts(runs: Collection[Run]) -> None:
+    """Among many tiny models, most are settled before optimising their programs would be repaid."""
+    sharing = Counter(run.sampler.plan for run in runs)
+    if len(sharing) < _FEWEST_DRAFTED:
+        return
+    for run in runs:
+        affordable = int(_DRAFT_WORK / memory.work_per_draw(run.sampler.density))
+        if sharing[run.sampler.plan] == 1 and affordable > _USUAL_RUN:
+            run.sampler.drafts_left = min(affordable, 4 * _USUAL_RUN)
 
 
 def in_turn(runs: Mapping[Hashable, Run], work: Callable[[Hashable], None]) -> None:

@@ -19,6 +19,7 @@ from jti.modes.search import begin_search
 from jti.modes.surprise import blank_ranking
 from jti.runtime.memory import default_devices, in_groups, plan_batch, usual_groups
 from jti.runtime.particles import Particles
+from jti.runtime.workarounds import collector_paused, kept_in_persistent_cache
 from jti.support.trees import concatenate
 from jti.support.validation import generator_from
 from jti.tempering.sampler import ALWAYS_DENSE, Sampler
@@ -33,6 +34,7 @@ class Survey(NamedTuple):
     failed_draws: int
 
 
+@collector_paused()
 def new_sampler(
     key: jax.Array,
     model: Model,
@@ -60,6 +62,7 @@ def new_sampler(
     return Sampler(plan, data, devices, rng, budget), data
 
 
+@collector_paused()
 def compile_ahead(sampler: Sampler, *, ranking: bool) -> None:
     programs = []
     if sampler.density.continuous and sampler.density.size <= ALWAYS_DENSE:
@@ -67,7 +70,8 @@ def compile_ahead(sampler: Sampler, *, ranking: bool) -> None:
         if sampler.plan.uses_gradients and ranking:
             programs.append(blank_ranking(sampler))
     sampler.compile_ahead(*programs)
-    compile_rules()
+    with kept_in_persistent_cache():
+        compile_rules()
 
 
 def survey(

@@ -46,6 +46,7 @@ class Program:
 
     function: Callable[[Plan, Tree, Tree], Tree]
     seldom: bool = False  # on a cheap model, optimising it would take longer than it ever runs
+    has_draft: bool = False  # whether it is `seldom` in a sampler's first evaluations
     plain: bool = False  # nothing in it is fused, so that it can vouch for the others
     careful: bool = False  # compiled with no short cuts
 

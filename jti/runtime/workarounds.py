@@ -42,6 +42,7 @@ def compiler_options(
     # Compiling takes most of a small model's first run. These cut it by a third for about a
     # tenth of the sampling speed.
     if quick or plain:
+        options["xla_cpu_parallel_codegen_split_count"] = 1  # programs already compile side by side
         level = 2 if _BEFORE_0_11 else 1
         options["xla_backend_optimization_level"] = 0 if plain or unoptimised else level
         if _BEFORE_0_11 and quick:  # three times quicker, but they miscompile unfused transposes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import jax
@@ -62,7 +63,7 @@ def _evaluate_plainly(plan: Plan, data: Data, state: Tree) -> tuple[jax.Array, j
     return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)
 
 
-SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate)
+SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate, has_draft=True)
 REPORT, PLAIN = Program(_report), Program(_evaluate_plainly, plain=True)
 
 
@@ -106,6 +107,7 @@ class Sampler:
         )
         self._contexts: WeakKeyDictionary[Path, Context] = WeakKeyDictionary()
         self._drawables: WeakKeyDictionary[Path, Drawable] = WeakKeyDictionary()
+        self.drafts_left = 0  # the evaluations that unoptimised programs are still to make
         self._blanks: dict[int, Grouped[Particles]] = {}
 
     @property
@@ -132,7 +134,7 @@ class Sampler:
 
     def start_compiling(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> None:
         self.budget.require()
-        self.devices.compile(program, self.plan, shared, grouped)
+        self.devices.compile(self._version(program), self.plan, shared, grouped)
 
     def seeds(self, count: int) -> np.ndarray:
         return self.rng.integers(2**32, size=(count, 2), dtype=np.uint32)
@@ -188,7 +190,7 @@ class Sampler:
                 antithetic=antithetic,
             )
         found = self._in_slices(EVALUATE, self.context(path), states, each, path.likelihood)
-        self.budget.evaluations += each * groups
+        self.spend(each * groups)
         return self.devices.arrange(_with_states, together(states, found))
 
     def evaluate(self, states: Tree, path: Path = PRIOR_PATH) -> Particles:
@@ -203,7 +205,7 @@ class Sampler:
             # A whole room of huge states takes longer to clear than a few take to evaluate.
             min(2 * self.plan.together, room) if self.density.size > HUGE_SIZE else room,
         )
-        self.budget.evaluations += found.length
+        self.spend(found.length)
         return found._replace(state=states)
 
     def report(self, states: Tree) -> Tree:
@@ -258,7 +260,7 @@ class Sampler:
         return self.floats(states) if self.density.continuous else states
 
     def run(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> Grouped[Tree]:
-        return self.devices.run(program, self.plan, shared, grouped, self.budget)
+        return self.devices.run(self._version(program), self.plan, shared, grouped, self.budget)
 
     def map(self, program: Program, shared: Tree, parts: Sequence[Tree]) -> list[Tree]:
         """Runs a program on any number of groups from the host, and brings back the results."""
@@ -267,6 +269,14 @@ class Sampler:
             some = parts[start : start + devices.groups]
             results += devices.gather(self.run(program, shared, devices.scatter(some)))[: len(some)]
         return results
+
+    def spend(self, evaluations: int) -> None:
+        self.budget.evaluations += evaluations
+        self.drafts_left -= evaluations
+
+    def _version(self, program: Program) -> Program:
+        drafting = program.has_draft and self.drafts_left > 0
+        return replace(program, seldom=True) if drafting else program
 
     def _blank_state(self) -> Tree:
         outputs = self.density.sample.outputs

@@ -110,7 +110,7 @@ def sweep(
     running = devices.arrange(running_totals, records.select(lambda one: one.totals), last_slots)
     sums = np.moveaxis(np.array(devices.gather(running), float), -1, 0)
     overall = Totals(*sums[..., -1].sum(1))
-    sampler.budget.evaluations += int(overall.evaluations)
+    sampler.spend(int(overall.evaluations))
     if sampler.density.kernel and overall.failures:
         raise KernelError(sampler.density.kernel.failure)
     return Swept(chains, records, Totals(*np.diff(sums[..., :count], prepend=0)))
