@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -12,12 +12,16 @@ from jti.results.result import LegResult, Result
 from jti.support.extras import require
 from jti.support.trees import dotted_name
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 __all__ = ["comparison", "history", "integrand", "ladder", "modes"]
 
 _MOST_PANELS = 4
 
 
-def _panels(count: int, **shared: Any) -> tuple[Any, Any]:
+def _panels(count: int, **shared: bool) -> tuple[Figure, list[Axes]]:
     pyplot = require("matplotlib.pyplot", "plots")
     figure, axes = pyplot.subplots(
         1, count, figsize=(1 + 4.2 * count, 3.4), layout="constrained", squeeze=False, **shared
@@ -25,7 +29,7 @@ def _panels(count: int, **shared: Any) -> tuple[Any, Any]:
     return figure, axes[0]
 
 
-def _leg_panels(result: Result) -> tuple[Any, list[tuple[Any, str, LegResult]]]:
+def _leg_panels(result: Result) -> tuple[Figure, list[tuple[Axes, str, LegResult]]]:
     if not result.legs:
         raise ValueError("This result has no ladder to plot.")
     figure, axes = _panels(len(result.legs))
@@ -38,7 +42,7 @@ def _leg_panels(result: Result) -> tuple[Any, list[tuple[Any, str, LegResult]]]:
     return figure, [(axis, name, leg) for axis, (name, leg) in zip(axes, result.legs.items())]
 
 
-def integrand(result: Result) -> Any:
+def integrand(result: Result) -> Figure:
     """The integrand's mean against β, with bars of two standard errors. log Z is its integral."""
     figure, panels = _leg_panels(result)
     for axis, name, leg in panels:
@@ -53,7 +57,7 @@ def integrand(result: Result) -> Any:
     return figure
 
 
-def ladder(result: Result) -> Any:
+def ladder(result: Result) -> Figure:
     """Where the rungs stand, and the share of swaps accepted between them."""
     figure, panels = _leg_panels(result)
     for axis, _, leg in panels:
@@ -63,7 +67,7 @@ def ladder(result: Result) -> Any:
     return figure
 
 
-def history(result: Result) -> Any:
+def history(result: Result) -> Figure:
     """The estimate after each round, with bars of two standard errors."""
     figure, (axis,) = _panels(1)
     evaluations, estimates, errors = result.history.T
@@ -74,7 +78,7 @@ def history(result: Result) -> Any:
     return figure
 
 
-def modes(result: Result) -> Any:
+def modes(result: Result) -> Figure:
     """Each mode's share of the mass against its place, in the parameters that part them most."""
     if not result.modes:
         raise ValueError("This result has no modes to plot.")
@@ -98,7 +102,7 @@ def modes(result: Result) -> Any:
     return figure
 
 
-def comparison(compared: Comparison) -> Any:
+def comparison(compared: Comparison) -> Figure:
     """Each model's log evidence, with two standard errors, and its probability."""
     figure, (left, right) = _panels(2, sharey=True)
     rows = compared.rows()

@@ -70,11 +70,15 @@ def compilations(caplog):
 
 
 @pytest.fixture
-def python():
-    """Starts a script in a new interpreter."""
+def python(tmp_path):
+    """Starts a script in a new interpreter, with a cache folder of its own."""
 
     def start(script, *args, **options):
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        environment = {
+            **os.environ,
+            "PYTHONPATH": str(ROOT),
+            "XDG_CACHE_HOME": str(tmp_path / "cache"),
+        }
         command = [sys.executable, "-c", script, *map(str, args)]
         return subprocess.Popen(
             command, stdout=subprocess.PIPE, text=True, env=environment, **options

@@ -85,7 +85,7 @@ class _Cooling(Path):
 
 
 def anneal(
-    key: Any,
+    key: jax.Array,
     model: Model,
     *,
     schedule: Any = "geometric",

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jti.checks.convergence import series_problems
@@ -23,7 +24,7 @@ from jti.tempering.ladder import checked_betas
 
 
 def evidence(
-    key: Any,
+    key: jax.Array,
     model: Model,
     *,
     tolerance: float = Options.tolerance,

@@ -56,7 +56,7 @@ def mixture_model(
 
 
 def sweep(
-    key: Any,
+    key: jax.Array,
     data: Any,
     ks: Iterable[int],
     *,

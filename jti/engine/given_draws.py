@@ -16,7 +16,7 @@ import numpy as np
 from jti.model.density import Data
 from jti.runtime.devices import Program
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate, dotted_name
+from jti.support.trees import Array, Tree, choose, concatenate, dotted_name
 from jti.tempering.sampler import Sampler
 
 _STATES_PER_GROUP = 16
@@ -25,11 +25,11 @@ _SOLVER_STEPS = 8
 _MATCHED = 1e-6  # the mean squared miss, in the draws' standard deviations
 
 
-def _name(path: Any) -> str:
+def _name(path: Tree) -> str:
     return dotted_name(path)
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def _by_name(tree: Tree) -> dict[str, Tree]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
@@ -75,17 +75,17 @@ def checked_draws(sampler: Sampler, draws: Any) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _invert(plan: Plan, shared: tuple[Data, Any], group: tuple[Any, Any]) -> Any:
+def _invert(plan: Plan, shared: tuple[Data, Array], group: tuple[Array, Array]) -> Array:
     """The states that report the targets. No front end need give an inverse for this."""
     data, scales = shared
 
-    def one(start: Any, target: Any) -> Any:
-        def misses(state: Any) -> Any:
+    def one(start: Array, target: Tree) -> Array:
+        def misses(state: Tree) -> Array:
             found = _by_name(plan.density.report(data, state))
             parts = [jnp.ravel((found[name] - target[name]) / scales[name]) for name in target]
             return jnp.concatenate(parts)
 
-        def newton(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        def newton(carry: tuple[Tree, ...]) -> tuple[Tree, ...]:
             step, state, loss, stride, direction = carry
             trial = state + stride * direction
             miss, forward = jax.linearize(misses, trial)

@@ -30,7 +30,7 @@ from jti.references.mixture import PackedMixture
 from jti.results.result import ModeResult, Result, Search
 from jti.runtime.particles import SENTINEL, Particles, Plan, cleaned
 from jti.support.errors import ModelError
-from jti.support.trees import Tree, take
+from jti.support.trees import Array, Tree, take
 from jti.tempering.ladder import effective_share
 from jti.tempering.stack import ROWS, Stack, over_models
 from jti.tempering.walk import resample
@@ -56,7 +56,7 @@ class _Fits(NamedTuple):
         return (states - self.mean[:, None]) @ np.linalg.inv(self.factor).mT
 
 
-def _rank(plan: Plan, data: Data, common: Tree, own: Tree) -> tuple[jax.Array, jax.Array]:
+def _rank(plan: Plan, data: Data, common: Tree, own: Tree) -> tuple[Array, Array]:
     (lanes, rounds), (origin, pool, height, mean, whitener) = common, own
     known = PackedMixture(1, None, height[None], mean[None], whitener[None])
     sieve = surprise.Sieve(data, pool, known, *rounds)

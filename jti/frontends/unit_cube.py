@@ -5,10 +5,10 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.scipy.special import ndtr
 from jax.scipy.stats import norm
@@ -27,10 +27,10 @@ def _uniform(normal: jax.Array) -> jax.Array:
 class _OnCube:
     """A function of the transformed cube, as a function of standard normal variables."""
 
-    transform: Callable[[Any], Any]
-    function: Callable[[Any], Any] | None = None
+    transform: Callable[[Array], Array]
+    function: Callable[[Array], Array] | None = None
 
-    def __call__(self, normal: Any, ndim: int) -> Any:
+    def __call__(self, normal: Array, ndim: int) -> Array:
         params = self.transform(_uniform(normal))
         return self.function(params) if self.function else params
 
@@ -39,7 +39,7 @@ class _OnCube:
 class _LogJacobian:
     report: _OnCube
 
-    def __call__(self, normal: Any, ndim: int) -> Any:
+    def __call__(self, normal: Array, ndim: int) -> Array:
         matrix = jax.jacfwd(lambda point: ravel_pytree(self.report(point, ndim))[0])(normal)
         if len(matrix) != ndim:
             raise ModelError(
@@ -48,16 +48,16 @@ class _LogJacobian:
         return jnp.linalg.slogdet(matrix)[1]
 
 
-def _log_prob(normal: Any, ndim: int) -> Any:
+def _log_prob(normal: Array, ndim: int) -> Array:
     return jnp.sum(norm.logpdf(normal))
 
 
-def _sample(key: Any, ndim: int) -> Any:
+def _sample(key: jax.Array, ndim: int) -> Array:
     return jax.random.normal(key, (ndim,))
 
 
 def from_unit_cube(
-    prior_transform: Callable[[Any], Any], log_likelihood: Callable[[Any], Any], ndim: int
+    prior_transform: Callable[[Array], Array], log_likelihood: Callable[[Array], Array], ndim: int
 ) -> Model:
     """A model from dynesty-style functions, written in JAX.
 

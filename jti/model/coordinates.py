@@ -16,7 +16,7 @@ from numpyro.distributions.util import sum_rightmost
 from jti.model import charts, scoring
 from jti.model.charts import Chart, Shape
 from jti.model.clipping import clipped_exp, clipped_sigmoid
-from jti.model.families import is_builtin, layers, parts
+from jti.support.families import is_builtin, layers, parts
 
 # Families that can have real mass beyond floating point, with the parameters of their charts.
 _EXACT: dict[type, tuple[Callable[..., Chart], str]] = {

@@ -240,7 +240,7 @@ def _trace_prior(
 ) -> tuple[Function, Function, Function]:
     unravel: Callable[[Any], Any] = lambda state: state  # noqa: E731
 
-    def sample(tree: Any, args: Any, key: Any) -> Any:
+    def sample(tree: Any, args: Any, key: jax.Array) -> Any:
         nonlocal unravel
         if own:
             params = own.sample(key, *args)
@@ -284,7 +284,7 @@ def _threefry_key() -> Any:
 
 
 def _trace_kernel(tracer: _Tracer, kernel: Kernel, state: Any, dtype: np.dtype) -> Function:
-    def step(_: Any, args: Any, key: Any, state: Any, weights: Terms, tuning: Tuning) -> Any:
+    def step(_: Any, args: Any, key: jax.Array, state: Any, weights: Terms, tuning: Tuning) -> Any:
         return kernel.step(key, state, weights, tuning, args)
 
     number = jax.ShapeDtypeStruct((), dtype)

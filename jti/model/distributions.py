@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jti.model import scoring
 from jti.model.coordinates import chart_of
-from jti.model.families import is_distribution, is_normalized, require_proper
 from jti.support.errors import ModelError
+from jti.support.families import is_distribution, is_normalized, require_proper
 
 
 def leaf_names(tree: Any) -> Iterator[tuple[Any, ...]]:

@@ -20,8 +20,8 @@ from numpyro.distributions import Distribution
 from jti.model.assembly import AssembledModel
 from jti.model.definition import Model, Prior
 from jti.model.density import as_jax
-from jti.model.families import is_distribution, layers
 from jti.support.errors import ModelError
+from jti.support.families import is_distribution, layers
 from jti.support.trees import dotted_name
 
 # Of the stand-in on each unconstrained coordinate. Its tails reach a posterior at any scale, and

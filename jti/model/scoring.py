@@ -12,8 +12,8 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import sum_rightmost
 
 from jti.model.clipping import is_clipped
-from jti.model.families import parts
 from jti.model.summing import log_sum_exp
+from jti.support.families import parts
 
 # A computed probability may pass 0 or 1 by this many roundings and still be meant as valid.
 _ROUNDINGS = 16

@@ -13,7 +13,6 @@ from jti.model import scoring
 from jti.model.assembly import Values, assemble
 from jti.model.coordinates import chart_of
 from jti.model.definition import Model, Prior, scalar
-from jti.model.families import is_distribution, is_normalized, require_proper, values_of
 from jti.model.summing import (
     MAX_ASSIGNMENTS,
     Domain,
@@ -23,6 +22,7 @@ from jti.model.summing import (
     sum_out,
 )
 from jti.support.errors import ModelError
+from jti.support.families import is_distribution, is_normalized, require_proper, values_of
 
 
 def with_continuous_state(model: Model) -> Model:

@@ -7,7 +7,7 @@ exact.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jti.model.density import Data
 from jti.runtime.devices import Program
 from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate, take
+from jti.support.trees import Array, Tree, choose, concatenate, take
 from jti.tempering.sampler import Sampler
 
 _STEPS_PER_CALL = 512
@@ -30,20 +30,20 @@ _APPROACH = 0.1  # the share of the steps spent getting from the prior to the pe
 class _Moves(NamedTuple):
     """By step and chain. Made on the host, since a generator in a program is slow to compile."""
 
-    beta: Any
-    coordinate: Any
-    amount: Any  # a step or, for a jump, the new value
-    is_jump: Any
-    allowance: Any  # the fall in log density that the move may make
+    beta: Array
+    coordinate: Array
+    amount: Array  # a step or, for a jump, the new value
+    is_jump: Array
+    allowance: Array  # the fall in log density that the move may make
 
 
 class _Walkers(NamedTuple):
-    state: Any
-    log_prior: Any
-    log_likelihood: Any
+    state: Tree
+    log_prior: Array
+    log_likelihood: Array
 
 
-def _run(plan: Plan, shared: tuple[Data, Any, Any], group: tuple[_Walkers, _Moves]) -> _Walkers:
+def _run(plan: Plan, shared: tuple[Data, Array, Array], group: tuple[_Walkers, _Moves]) -> _Walkers:
     (data, first, last), (walkers, moves) = shared, group
 
     def step(walker: _Walkers, move: _Moves) -> _Walkers:
@@ -56,7 +56,7 @@ def _run(plan: Plan, shared: tuple[Data, Any, Any], group: tuple[_Walkers, _Move
         finite = jnp.isfinite(new.log_prior + new.log_likelihood)
         return choose(finite & (gain > -move.allowance), new, walker)
 
-    def all_step(index: Any, walkers: _Walkers) -> _Walkers:
+    def all_step(index: Array, walkers: _Walkers) -> _Walkers:
         return plan.over_chains(step, walkers, jax.tree.map(lambda leaf: leaf[index], moves))
 
     return jax.lax.fori_loop(first, last, all_step, walkers)

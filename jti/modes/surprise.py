@@ -7,7 +7,7 @@ than random starts would.
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jti.references.mixture import PackedMixture
 from jti.runtime.devices import Grouped, Program
 from jti.runtime.memory import USUAL_WIDTH, work_per_draw
 from jti.runtime.particles import Plan
-from jti.support.trees import choose, concatenate, take
+from jti.support.trees import Array, Tree, choose, concatenate, take
 from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 # However costly the likelihood, enough for a basin that holds a few ten-thousandths of the prior.
@@ -42,40 +42,40 @@ class Lanes(NamedTuple):
     every spread from the prior's down to a mode's, as the rungs of a ladder would.
     """
 
-    origin: Any
-    weights: Any
-    first_pair: Any
-    strides: Any
+    origin: Tree  # None until the modes are known
+    weights: Array
+    first_pair: Array
+    strides: Array
 
 
 class Sieve(NamedTuple):
     data: Data
-    pool: Any
+    pool: Array
     modes: PackedMixture  # with each mode's log density as its height
-    first_round: Any
-    last_round: Any
+    first_round: Array | np.integer
+    last_round: Array | np.integer
 
 
-def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Any, Any]:
+def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Array, Array]:
     """Each lane's most surprising point, and its surprise."""
     density, modes, pooled = plan.density, sieve.modes, len(sieve.pool)
 
-    def judge(state: Any) -> tuple[Any, Any]:
+    def judge(state: Tree) -> tuple[Array, Array]:
         height = density.log_prior(sieve.data, state) + density.log_likelihood(sieve.data, state)
 
-        def compare(index: Any, least: Any) -> Any:
+        def compare(index: Array, least: Array) -> Array:
             fall = jnp.sum(times(modes.whiteners[index], state - modes.means[index]) ** 2) / 2
             return jnp.minimum(least, (height - modes.heights[index] + fall) / (10 + fall))
 
         return state, jax.lax.fori_loop(0, modes.used, compare, jnp.full_like(height, jnp.inf))
 
-    def points(index: jax.Array) -> jax.Array:
+    def points(index: jax.Array) -> Array:
         # The pool's size is a power of two and the strides are odd, so a lane visits every row.
         turn, step = index >> (pooled.bit_length() - 1), index & (pooled - 1)
         rows = lanes.first_pair + step * lanes.strides + turn * np.arange(2, dtype=np.int32)
         return lanes.origin + (lanes.weights[..., None] * sieve.pool[rows & (pooled - 1)]).sum(1)
 
-    def try_round(index: jax.Array, best: tuple[Any, Any]) -> tuple[Any, Any]:
+    def try_round(index: jax.Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
         if (depth := points_per_round(plan)) == 1:
             states, surprise = plan.over_chains(judge, points(index))
         else:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jti.references.gaussian import Gaussian, times
+from jti.support.trees import Array, Tree
 
 HEAVY_SHARE, HEAVY_DOF = 0.12, 2.0
 
@@ -28,11 +29,11 @@ def capacity(size: int, dense: bool) -> int:
 class PackedMixture(NamedTuple):
     """A mixture's density as arrays, of which the first `used` rows count."""
 
-    used: Any
-    radial: Any
-    heights: Any
-    means: Any
-    whiteners: Any
+    used: Array | int
+    radial: Tree
+    heights: Array
+    means: Array
+    whiteners: Array
 
 
 class Drawable(NamedTuple):
@@ -92,12 +93,13 @@ class Mixture:
         return Drawable(thresholds, means, factors, self._tails())
 
     def draw(self, rng: np.random.Generator, count: int, *, antithetic: bool) -> np.ndarray:
-        return draw_from(self.drawable(len(self.weights)), rng, count, antithetic=antithetic)
+        source = self.drawable(len(self.weights))
+        return np.asarray(draw_from(source, rng, count, antithetic=antithetic))
 
 
 def draw_from(
-    source: Drawable, rng: Any, count: int, *, antithetic: bool, xp: ModuleType = np
-) -> Any:
+    source: Drawable, rng: Tree, count: int, *, antithetic: bool, xp: ModuleType = np
+) -> Array:
     """Exact draws. Antithetic ones come in adjacent pairs, mirrored about their component."""
     dtype, size = source.means.dtype, source.means.shape[1]
     signs = xp.asarray([1, -1] if antithetic else [1], dtype)[:, None]
@@ -114,12 +116,12 @@ def draw_from(
     return (source.means[chosen][:, None] + signs * moves[:, None]).reshape(-1, size)
 
 
-def _log_tails(radial: Any, squared_distance: Any, xp: Any) -> list[Any]:
+def _log_tails(radial: Array, squared_distance: Array, xp: ModuleType) -> list[Array]:
     return [peak - power * xp.log1p(squared_distance / width) for peak, power, width in radial]
 
 
 def pack(
-    components: list[Gaussian], heights: Any, like: np.ndarray, radial: np.ndarray | None = None
+    components: list[Gaussian], heights: Array, like: np.ndarray, radial: np.ndarray | None = None
 ) -> PackedMixture:
     """`like` is any factor of the right shape."""
     room, used = max(len(components), 1), len(components)
@@ -136,10 +138,10 @@ def pack(
     return packed
 
 
-def log_density_and_gradient(mixture: PackedMixture, point: Any) -> tuple[Any, Any]:
+def log_density_and_gradient(mixture: PackedMixture, point: Array) -> tuple[Array, Array]:
     """Visits only the components in use. An empty mixture gives zeros."""
 
-    def add(index: Any, running: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    def add(index: Array, running: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         top, total, gradient = running
         whitener = mixture.whiteners[index]
         white = times(whitener, point - mixture.means[index])

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jti.model.density import Data, Density
 from jti.references.mixture import PackedMixture, log_density_and_gradient
 from jti.references.warp import Warp
 from jti.support.errors import ModelError
-from jti.support.trees import Tree, length, take
+from jti.support.trees import Array, Tree, length, take
 
 # Users write -1e30 and below to mean zero likelihood.
 SENTINEL = -0.99e30
@@ -25,37 +26,37 @@ class Particles(NamedTuple):
     """States, their three terms, and for a continuous state each term's gradient."""
 
     state: Tree
-    terms: Any
-    gradients: Any
+    terms: np.ndarray
+    gradients: Tree  # None if they are not kept, or the state is not continuous
 
     @property
-    def log_prior(self) -> Any:
+    def log_prior(self) -> np.ndarray:
         return self.terms[..., 0]
 
     @property
-    def log_likelihood(self) -> Any:
+    def log_likelihood(self) -> np.ndarray:
         return self.terms[..., 1]
 
     @property
-    def log_posterior(self) -> Any:
+    def log_posterior(self) -> np.ndarray:
         """Up to the evidence."""
         return self.log_prior + self.log_likelihood
 
     @property
-    def model_terms(self) -> Any:
+    def model_terms(self) -> np.ndarray:
         """The log prior and the log likelihood, which mean the same on every path."""
         return self.terms[..., :2]
 
     @property
-    def model_gradients(self) -> Any:
+    def model_gradients(self) -> np.ndarray:
         return self.gradients[..., :2, :]
 
     @property
-    def prior_gradient(self) -> Any:
+    def prior_gradient(self) -> np.ndarray:
         return self.gradients[..., 0, :]
 
     @property
-    def posterior_gradient(self) -> Any:
+    def posterior_gradient(self) -> np.ndarray:
         return self.model_gradients.sum(-2)
 
     @property
@@ -69,7 +70,7 @@ class Particles(NamedTuple):
     def without_gradients(self) -> Particles:
         return self._replace(gradients=None)
 
-    def take(self, index: Any) -> Particles:
+    def take(self, index: Tree) -> Particles:
         return take(self, index)
 
 
@@ -91,7 +92,7 @@ class Plan:
     def uses_gradients(self) -> bool:
         return self.kernel in ("hmc", "nuts")
 
-    def over_chains(self, function: Callable[..., Any], *batches: Any) -> Any:
+    def over_chains(self, function: Callable[..., Tree], *batches: Tree) -> Tree:
         if length(batches) <= self.block:
             return jax.vmap(function)(*batches)
         return jax.lax.map(lambda row: function(*row), batches, batch_size=self.block)
@@ -101,21 +102,21 @@ class Context(NamedTuple):
     """The arrays that all chains share. A model's own kernel has only the first two."""
 
     data: Data
-    with_likelihood: Any
+    with_likelihood: Array
     reference: PackedMixture | None
-    basis: Any
-    whitener: Any
+    basis: Tree
+    whitener: Tree
     warp: Warp | None = None  # from the chains' coordinates to the model's
 
 
 @partial(jax.jit, static_argnums=0)  # so that the programs share one trace
-def evaluate_raw(plan: Plan, context: Context, state: Any) -> Particles:
+def evaluate_raw(plan: Plan, context: Context, state: Tree) -> Particles:
     """One state's terms and gradients, exactly as the model returns them."""
     density, point = plan.density, state
     if context.warp:
         (point, log_jacobian), pull_back = jax.vjp(partial(context.warp.forward, xp=jnp), state)
 
-    def term(function: Callable[..., Any]) -> tuple[Any, Any]:
+    def term(function: Callable[..., Tree]) -> tuple[Tree, Tree]:
         if plan.uses_gradients:
             try:
                 return jax.value_and_grad(partial(function, context.data))(point)
@@ -138,10 +139,12 @@ def evaluate_raw(plan: Plan, context: Context, state: Any) -> Particles:
     elif context.reference:
         reference = log_density_and_gradient(context.reference, state)
     values, gradients = zip(prior, likelihood, reference)
-    return Particles(state, jnp.stack(values), jnp.stack(gradients) if density.continuous else None)
+    return Particles._make(
+        [state, jnp.stack(values), jnp.stack(gradients) if density.continuous else None]
+    )
 
 
-def cleaned(particles: Particles, xp: Any = jnp) -> Particles:
+def cleaned(particles: Particles, xp: ModuleType = jnp) -> Particles:
     """Gives zero likelihood to sentinels, to overflow and to states outside the prior."""
     terms = particles.terms
     usable = ((terms > SENTINEL) & (terms < np.inf)).all(-1, keepdims=True)
@@ -150,7 +153,7 @@ def cleaned(particles: Particles, xp: Any = jnp) -> Particles:
     )
 
 
-def evaluate(plan: Plan, context: Context, state: Any) -> Particles:
+def evaluate(plan: Plan, context: Context, state: Tree) -> Particles:
     return cleaned(evaluate_raw(plan, context, state))
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Tree: TypeAlias = Any  # any nesting of containers round arrays, which Python's types cannot say
+Array: TypeAlias = jax.Array | np.ndarray  # the same code often runs on the host and on a device
 _Batch = TypeVar("_Batch")
 
 

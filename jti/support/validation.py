@@ -14,7 +14,7 @@ def require_positive(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a positive number, not {value!r}.")
 
 
-def generator_from(key: Any) -> np.random.Generator:
+def generator_from(key: jax.Array) -> np.random.Generator:
     """The host's random stream, which also seeds every compiled call."""
     typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
     if typed and key.shape == ():

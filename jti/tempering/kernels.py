@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jti.model.kernel import StepInfo, Terms, Tuning, weigh
 from jti.references.gaussian import times
 from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate, key_from
-from jti.support.trees import Tree, choose
+from jti.support.trees import Array, Tree, choose
 
 MAX_DOUBLINGS = 6
 TARGET_ACCEPTANCE = {"hmc": 0.8, "nuts": 0.8, "random_walk": 0.35}
@@ -23,10 +24,10 @@ class Metric(NamedTuple):
     Stein's identity turns that field into a control variate for the integrand.
     """
 
-    scale: Any
-    centre: Any
-    drift: Any
-    stretch: Any
+    scale: np.ndarray
+    centre: np.ndarray
+    drift: np.ndarray
+    stretch: np.ndarray
 
 
 class Kick(NamedTuple):
@@ -37,7 +38,7 @@ class Kick(NamedTuple):
 
 
 def step(
-    plan: Plan, context: Context, chance: Tree, particle: Particles, weights: Any, tuning: Tuning
+    plan: Plan, context: Context, chance: Tree, particle: Particles, weights: Array, tuning: Tuning
 ) -> tuple[Particles, StepInfo]:
     """Moves one chain with the model's own kernel or a built-in one.
 
@@ -48,7 +49,7 @@ def step(
         state, terms, info = plan.density.step(
             context.data, key, particle.state, Terms(*weights), tuning
         )
-        particle = cleaned(Particles(state, jnp.array(terms, dtype), None))
+        particle = cleaned(Particles._make([state, jnp.array(terms, dtype), None]))
     else:
         move = _hamiltonian if plan.uses_gradients else _random_walk
         particle, info = move(plan, context, key, particle, weights, tuning)
@@ -62,19 +63,19 @@ def _accept_or_stay(uniform: jax.Array, log_ratio: jax.Array, start: Tree, end: 
 
 
 def _hamiltonian(
-    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+    plan: Plan, context: Context, key: Tree, particle: Particles, weights: Array, tuning: Tuning
 ) -> tuple[Particles, StepInfo]:
     # Importing BlackJAX starts the JAX backend, which `import jti` must not do.
     from blackjax.mcmc import hmc, integrators, nuts
 
     metric = tuning.metric
 
-    def score(point: Particles) -> Any:
+    def score(point: Particles) -> Array:
         return times(context.basis.T, weigh(weights, point.gradients))
 
     # BlackJAX never looks inside `logdensity_grad`. Carrying each term's gradient there saves
     # evaluating the model again for the integrand, and again after every swap.
-    def leapfrog(state: Any, size: Any) -> Any:
+    def leapfrog(state: Tree, size: Array) -> Array:
         size = size * metric.scale
         momentum = state.momentum + size / 2 * state.logdensity_grad[0]
         point = evaluate(plan, context, state.position + times(context.basis, size * momentum))
@@ -117,19 +118,19 @@ def _hamiltonian(
 
 
 def _random_walk(
-    plan: Plan, context: Context, key: Any, particle: Particles, weights: Any, tuning: Tuning
+    plan: Plan, context: Context, key: Tree, particle: Particles, weights: Array, tuning: Tuning
 ) -> tuple[Particles, StepInfo]:
     from blackjax.mcmc import random_walk
 
-    def propose(key: Any, point: Particles) -> Particles:
+    def propose(key: Tree, point: Particles) -> Particles:
         noise = jax.random.normal(key, point.state.shape, point.state.dtype)
         move = times(context.basis, tuning.step_size * tuning.metric.scale * noise)
         return evaluate(plan, context, point.state + move)
 
-    def log_density(point: Particles) -> Any:
+    def log_density(point: Particles) -> Array:
         return weigh(weights, point.terms)
 
-    def once(index: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def once(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         state, info = random_walk.build_rmh()(
             jax.random.fold_in(key, index), carry[0], log_density, propose
         )

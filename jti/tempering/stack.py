@@ -46,7 +46,7 @@ def _report(plan: Plan, data: Data, _: None, states: jax.Array) -> Tree:
 def _move(plan: Plan, data: Data, num_steps: jax.Array, own: Tree) -> Particles:
     basis, weights, scale, chains = own
     context = Context(data, jnp.array(True), None, basis, basis)
-    metric = kernels.Metric(scale, *jnp.zeros((3, *scale.shape), scale.dtype))
+    metric = kernels.Metric(scale, *[0 * scale] * 3)
 
     def move(kick: kernels.Kick, particle: Particles, step_size: jax.Array) -> Particles:
         tuning = Tuning(step_size, num_steps, metric)

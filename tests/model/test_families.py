@@ -10,8 +10,8 @@ from numpyro.distributions import transforms as t
 from scipy import special, stats
 
 import jti
-from jti.model import families
 from jti.model.coordinates import chart_of
+from jti.support import families
 from tests.prior_audit import Traced, audit
 
 A = np.array

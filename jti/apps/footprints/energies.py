@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jti.apps.footprints.surface import Surface
 from jti.apps.points import Point
+from jti.support.trees import Tree
 
 SHORTEST, LONGEST = 2.0, 12.0
 COST = 1.5
@@ -26,29 +28,29 @@ _RIM = _NORMALS / 2 + _NORMALS[::-1] * np.tile(np.linspace(-0.44, 0.44, 8, dtype
 class Shape(NamedTuple):
     """A rectangle's mark: its direction, and its sides along and across that."""
 
-    cos: Any
-    sin: Any
-    length: Any
-    width: Any
+    cos: Array
+    sin: Array
+    length: Array
+    width: Array
 
 
-def to_raster(rectangle: Point, along: Any, across: Any) -> tuple[Any, Any]:
+def to_raster(rectangle: Point, along: Array, across: Array) -> tuple[Array, Array]:
     """From metres along a rectangle's own axes. Its location is a pair of coordinates."""
     (down, right), (cos, sin, _, _) = rectangle
     return down + cos * along - sin * across, right + sin * along + cos * across
 
 
-def _read(image: Any, cell: Any, place: tuple[Any, Any]) -> Any:
+def _read(image: Array, cell: Array, place: tuple[Array, Array]) -> Array:
     """Zero beyond the raster."""
     row, column = (jnp.floor(metres / size).astype(jnp.int32) for metres, size in zip(place, cell))
     return image.at[row, column].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def data_energy(rectangle: Point, surface: Surface) -> Any:
+def data_energy(rectangle: Point, surface: Surface) -> Array:
     """Rewards roof inside the rectangle, and a drop from roof to something lower at its sides."""
     (height, roof, cell), (_, _, length, width) = surface, rectangle.mark
 
-    def place(shares: np.ndarray, outwards: Any = (0, 0)) -> tuple[Any, Any]:
+    def place(shares: np.ndarray, outwards: Tree = (0, 0)) -> tuple[Array, Array]:
         return to_raster(
             rectangle, shares[0] * length + outwards[0], shares[1] * width + outwards[1]
         )
@@ -61,7 +63,7 @@ def data_energy(rectangle: Point, surface: Surface) -> Any:
     return COST - volume - FACADE * facades
 
 
-def pair_energy(first: Point, second: Point) -> Any:
+def pair_energy(first: Point, second: Point) -> Array:
     """Exclusion, and the internal reward for lying end to end or side by side.
 
     Each rectangle sees the other as its bounding box, which is exact when they are parallel.
@@ -71,10 +73,10 @@ def pair_energy(first: Point, second: Point) -> Any:
     cos = jnp.abs(one.cos * two.cos + one.sin * two.sin)
     sin = jnp.abs(one.cos * two.sin - one.sin * two.cos)
 
-    def shared(side: Any, extent: Any, distance: Any) -> Any:
+    def shared(side: Array, extent: Array, distance: Array) -> Array:
         return jnp.minimum((side + extent) / 2 - jnp.abs(distance), jnp.minimum(side, extent))
 
-    def seen_from(own: Shape, other: Shape) -> tuple[Any, Any]:
+    def seen_from(own: Shape, other: Shape) -> tuple[Array, Array]:
         along = shared(
             own.length, cos * other.length + sin * other.width, own.cos * down + own.sin * right
         )

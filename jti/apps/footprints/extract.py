@@ -8,6 +8,7 @@ import os
 from dataclasses import dataclass, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 import jti
@@ -161,7 +162,7 @@ def _surface(raster: Raster, vegetation: Any, min_height: float) -> Surface:
     return describe_surface(heights[kept], cell * stride, plants, min_height)
 
 
-def _rectangles(key: Any, surface: Surface, room: int, progress: bool | None) -> Pattern:
+def _rectangles(key: jax.Array, surface: Surface, room: int, progress: bool | None) -> Pattern:
     model = rectangle_process(surface, room)
     try:
         return jti.anneal(
@@ -174,7 +175,7 @@ def _rectangles(key: Any, surface: Surface, room: int, progress: bool | None) ->
 
 
 def find_footprints(
-    key: Any,
+    key: jax.Array,
     raster: Raster,
     *,
     vegetation: Any = None,

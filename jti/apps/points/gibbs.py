@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,8 @@ from jti.apps.points.patterns import (
     poisson_pattern,
     poisson_prior,
 )
-from jti.model.families import require_proper
+from jti.support.families import require_proper
+from jti.support.trees import Array, Tree
 from jti.support.validation import require_positive
 
 MAX_CAPACITY = 4096
@@ -31,17 +32,19 @@ FORBIDDEN = -1e4
 
 
 class _Reference(NamedTuple):
-    window: Any  # the low and high end of each axis
-    mean_count: Any
-    marks: Any
+    window: Tree  # the low and high end of each axis
+    mean_count: Array
+    marks: Tree
 
-    def draw_point(self, key: Any) -> Point:
+    def draw_point(self, key: jax.Array) -> Point:
         location_key, mark_key = jax.random.split(key)
         low, high = self.window.T
         location = low + (high - low) * jax.random.uniform(location_key, low.shape, low.dtype)
         return Point(location, None if self.marks is None else self.marks.sample(mark_key))
 
-    def change(self, old: Point, first: Point, second: Point, uniforms: Any) -> tuple[Point, Any]:
+    def change(
+        self, old: Point, first: Point, second: Point, uniforms: Array
+    ) -> tuple[Point, Array]:
         """Moves a point, or changes its mark, by a share of the gap between two reference draws."""
         share = jnp.exp(-7 * uniforms[0] ** 2)
         location = old.location + share * (first.location - second.location)
@@ -63,12 +66,12 @@ class _Reference(NamedTuple):
 @lru_cache
 @dataclass(frozen=True)
 class _Process:
-    single: Callable[..., Any] | None
-    pair: Callable[..., Any] | None
-    whole: Callable[..., Any] | None
+    single: Callable[..., Tree] | None
+    pair: Callable[..., Tree] | None
+    whole: Callable[..., Tree] | None
     capacity: int
 
-    def _potential(self, name: str, *args: Any) -> Any:
+    def _potential(self, name: str, *args: Tree) -> Array | float:
         if (function := getattr(self, name)) is None:
             return 0.0
         value = jnp.asarray(function(*args), float)
@@ -76,42 +79,42 @@ class _Process:
             raise jti.ModelError(f"{name} must return a scalar, not shape {value.shape}.")
         return jnp.where(value == -jnp.inf, FORBIDDEN, value)
 
-    def _pairs(self, point: Point, others: Pattern, args: tuple[Any, ...]) -> Any:
+    def _pairs(self, point: Point, others: Pattern, args: tuple[Tree, ...]) -> Tree:
         values = jax.vmap(lambda other: self._potential("pair", point, other, *args))(others.points)
         return jnp.sum(values, where=others.present)
 
-    def log_density(self, pattern: Pattern, reference: _Reference, *args: Any) -> Any:
+    def log_density(self, pattern: Pattern, reference: _Reference, *args: Tree) -> Array:
         slots = jnp.arange(self.capacity)
 
-        def share(slot: Any, point: Point) -> Any:
+        def share(slot: Array, point: Point) -> Array:
             earlier = pattern._replace(present=slots < slot)
             return self._potential("single", point, *args) + self._pairs(point, earlier, args)
 
         shares = jax.vmap(share)(slots, pattern.points)
         return jnp.sum(shares, where=pattern.present) + self._potential("whole", pattern, *args)
 
-    def _gain(self, point: Point, others: Pattern, args: tuple[Any, ...]) -> Any:
+    def _gain(self, point: Point, others: Pattern, args: tuple[Tree, ...]) -> Tree:
         free = jnp.argmin(others.present)
         points = jax.tree.map(lambda leaf, new: leaf.at[free].set(new), others.points, point)
         joined = Pattern(points, others.present.at[free].set(True))
         whole = self._potential("whole", joined, *args) - self._potential("whole", others, *args)
         return self._potential("single", point, *args) + self._pairs(point, others, args) + whole
 
-    def sample(self, key: Any, reference: _Reference, *args: Any) -> Pattern:
+    def sample(self, key: jax.Array, reference: _Reference, *args: Tree) -> Pattern:
         return poisson_pattern(key, reference.draw_point, reference.mean_count, self.capacity)
 
     def step(
-        self, key: Any, pattern: Pattern, weights: jti.Terms, tuning: jti.Tuning, args: Any
-    ) -> Any:
+        self, key: jax.Array, pattern: Pattern, weights: jti.Terms, tuning: jti.Tuning, args: Tree
+    ) -> tuple[Pattern, jti.Terms, jti.StepInfo]:
         reference, moves = args[0], self.capacity
 
-        def gain(point: Point, others: Pattern) -> Any:
+        def gain(point: Point, others: Pattern) -> Array:
             return weights.likelihood * self._gain(point, others, args[1:])
 
-        def move(pattern: Pattern, noise: Any) -> tuple[Pattern, Any]:
+        def move(pattern: Pattern, noise: Tree) -> tuple[Pattern, Array]:
             uniforms, first, second = noise
 
-            def change(old: Point) -> tuple[Point, Any]:
+            def change(old: Point) -> tuple[Point, Array]:
                 return reference.change(old, first, second, uniforms[3:])
 
             return jump(pattern, uniforms, first, change, gain, reference.mean_count)
@@ -126,14 +129,14 @@ class _Process:
 
 
 def point_process(
-    window: Any,
+    window: Tree,
     rate: float,
     *,
-    single: Callable[..., Any] | None = None,
-    pair: Callable[..., Any] | None = None,
-    whole: Callable[..., Any] | None = None,
-    marks: Any = None,
-    args: tuple[Any, ...] = (),
+    single: Callable[..., Tree] | None = None,
+    pair: Callable[..., Tree] | None = None,
+    whole: Callable[..., Tree] | None = None,
+    marks: Tree = None,
+    args: tuple[Tree, ...] = (),
     capacity: int | None = None,
 ) -> jti.Model:
     """A model whose evidence is the mean of h under a Poisson process, with log h a sum of terms.
@@ -182,17 +185,17 @@ def point_process(
     )
 
 
-def _activity(point: Point, log_activity: Any, *_: Any) -> Any:
+def _activity(point: Point, log_activity: Tree, *_: Tree) -> Array:
     return log_activity
 
 
-def _repulsion(point: Point, other: Point, _: Any, gamma: Any, radius: Any) -> Any:
+def _repulsion(point: Point, other: Point, _: Tree, gamma: Array, radius: Array) -> Array:
     # XLA is slow to sum along a short axis.
     squared = sum((one - two) ** 2 for one, two in zip(point.location, other.location))
     return jnp.where(squared <= radius**2, jnp.log(gamma), 0)
 
 
-def strauss(window: Any, rate: float, *, beta: float, gamma: float, radius: float) -> jti.Model:
+def strauss(window: Tree, rate: float, *, beta: float, gamma: float, radius: float) -> jti.Model:
     """h = (beta / rate)^points × gamma^(pairs within radius). With gamma = 0 it is a hard core."""
     for name, value in (("rate", rate), ("beta", beta), ("radius", radius)):
         require_positive(name, value)

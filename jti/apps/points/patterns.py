@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from scipy.stats import poisson
 
 import jti
-from jti.support.trees import choose
+from jti.support.trees import Array, Tree, choose
 
 BIRTH = DEATH = 0.2  # the shares of proposals; the rest change a point
 
 
 class Point(NamedTuple):
-    location: Any
-    mark: Any  # None without marks
+    location: Tree  # an array, or one for each axis
+    mark: Tree  # None without marks
 
 
 class Pattern(NamedTuple):
     """Points by slot. Those that are `present` come first, and the other slots mean nothing."""
 
     points: Point
-    present: Any
+    present: jax.Array
 
 
 def least_capacity(mean_count: float) -> int:
@@ -33,7 +33,10 @@ def least_capacity(mean_count: float) -> int:
 
 
 def poisson_pattern(
-    key: Any, draw_point: Callable[[Any], Point], mean_count: Any, capacity: int
+    key: jax.Array,
+    draw_point: Callable[[jax.Array], Point],
+    mean_count: Array | float,
+    capacity: int,
 ) -> Pattern:
     count_key, point_key = jax.random.split(key)
     points = jax.vmap(draw_point)(jax.random.split(point_key, capacity))
@@ -41,7 +44,7 @@ def poisson_pattern(
     return Pattern(points, arrivals < mean_count)
 
 
-def _flat(*_: Any) -> float:
+def _flat(*_: Tree) -> float:
     return 0.0
 
 
@@ -52,12 +55,12 @@ def poisson_prior(sample: Callable[..., Pattern]) -> jti.Prior:
 
 def jump(
     pattern: Pattern,
-    uniforms: Any,
+    uniforms: Array,
     newborn: Point,
-    change: Callable[[Point], tuple[Point, Any]],
-    gain: Callable[[Point, Pattern], Any],
-    mean_count: Any,
-) -> tuple[Pattern, Any]:
+    change: Callable[[Point], tuple[Point, Array]],
+    gain: Callable[[Point, Pattern], Array],
+    mean_count: Array | float,
+) -> tuple[Pattern, Array]:
     """One birth, death or change (Geyer and Møller 1994), and whether it needed more room.
 
     Args:
@@ -74,7 +77,7 @@ def jump(
     birth, death = uniforms[0] < BIRTH, uniforms[0] >= 1 - DEATH
     slot = jnp.where(birth, count, jnp.minimum((uniforms[1] * count).astype(int), count - 1))
 
-    def at(index: Any) -> Point:
+    def at(index: Array) -> Point:
         return jax.tree.map(lambda leaf: leaf[index], points)
 
     old, others = (

@@ -6,7 +6,7 @@ diagonal of the genotype matrix is updated at once.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,22 +25,23 @@ from jti.apps.structure.gibbs import (
     redraw,
     update_in_turn,
 )
+from jti.support.trees import Array, Tree
 
 
 class _Data(NamedTuple):
-    rows: Any  # by diagonal: each copy's individual, allele and locus, as rows of the table
-    seen: Any
-    prior_counts: Any
+    rows: Array  # by diagonal: each copy's individual, allele and locus, as rows of the table
+    seen: Array
+    prior_counts: Array
     marginal: Marginal
-    copies: Any  # by individual
-    active: Any
-    alpha: Any  # None if free
+    copies: Array  # by individual
+    active: Array
+    alpha: Tree  # None if free
 
 
 class _State(NamedTuple):
-    origins: Any  # each copy's population, by diagonal
-    table: Any  # counts by population, for each allele, locus and individual
-    alpha: Any
+    origins: Array  # each copy's population, by diagonal
+    table: Array  # counts by population, for each allele, locus and individual
+    alpha: Tree
 
 
 def _diagonals(genotypes: Genotypes) -> tuple[np.ndarray, np.ndarray]:
@@ -57,14 +58,14 @@ def _diagonals(genotypes: Genotypes) -> tuple[np.ndarray, np.ndarray]:
     return (rows.reshape(-1, 3, width) * seen[:, None]).astype(np.int32), seen
 
 
-def _by_individual(state: _State, data: _Data) -> Any:
+def _by_individual(state: _State, data: _Data) -> Array:
     return state.table[-len(data.copies) :]
 
 
-def _log_prior(state: _State, data: _Data) -> Any:
+def _log_prior(state: _State, data: _Data) -> Array:
     counts = jnp.arange(data.seen.size // len(data.copies))
 
-    def log_rising(base: Any, lengths: Any) -> Any:
+    def log_rising(base: Array, lengths: Array) -> Array:
         by_length = jnp.cumulative_sum(jnp.log(base + counts), include_initial=True)
         return jnp.sum(by_length[lengths.astype(int)])
 
@@ -75,20 +76,20 @@ def _log_prior(state: _State, data: _Data) -> Any:
     return value
 
 
-def _log_likelihood(state: _State, data: _Data) -> Any:
+def _log_likelihood(state: _State, data: _Data) -> Array:
     return data.marginal(state.table[: -len(data.copies)])
 
 
 @chains_last
-def _sweep(key: Any, data: _Data, chains: tuple[_State, Any]) -> _State:
+def _sweep(key: jax.Array, data: _Data, chains: tuple[_State, Array]) -> _State:
     state, beta = chains
     alpha, beta, prior_counts = as_float32((state.alpha, beta, data.prior_counts))
 
-    def draw(table: Any, step: Any) -> tuple[Any, Any, Any]:
+    def draw(table: jax.Array, step: Tree) -> tuple[Array, Array, Array]:
         old, (uniforms, rows, seen, prior_counts) = step
         counts = table.at[rows].get(mode="promise_in_bounds")
 
-        def weight(population: int) -> Any:
+        def weight(population: int) -> Array:
             individual, allele, locus = (
                 part[:, population] - (old == population) for part in counts
             )
@@ -105,7 +106,7 @@ def _sweep(key: Any, data: _Data, chains: tuple[_State, Any]) -> _State:
     return _State(origins, table, state.alpha)
 
 
-def _sample(key: Any, data: _Data) -> _State:
+def _sample(key: jax.Array, data: _Data) -> _State:
     """A sweep at β = 0 from empty counts is Pólya's urn, and so an exact draw."""
     alpha_key, origin_key = jax.random.split(key)
     alpha = MAX_ALPHA * (1 - jax.random.uniform(alpha_key)) if data.alpha is None else data.alpha
@@ -114,7 +115,9 @@ def _sample(key: Any, data: _Data) -> _State:
     return _sweep(origin_key, data, (empty, jnp.zeros(())))
 
 
-def _move_alpha(key: Any, state: _State, step_size: Any, data: _Data) -> tuple[_State, Any]:
+def _move_alpha(
+    key: jax.Array, state: _State, step_size: Array, data: _Data
+) -> tuple[_State, Tree]:
     step_key, accept_key = jax.random.split(key)
     step = jnp.minimum(step_size, 5) * jax.random.normal(step_key)
     moved = state._replace(alpha=state.alpha * jnp.exp(step))
@@ -124,8 +127,8 @@ def _move_alpha(key: Any, state: _State, step_size: Any, data: _Data) -> tuple[_
 
 
 def _gibbs(
-    key: Any, state: _State, weights: jti.Terms, tuning: jti.Tuning, args: tuple[_Data]
-) -> Any:
+    key: jax.Array, state: _State, weights: jti.Terms, tuning: jti.Tuning, args: tuple[_Data]
+) -> tuple[_State, jti.Terms, jti.StepInfo]:
     (data,) = args
     origin_key, alpha_key = jax.random.split(key)
     state, acceptance = _sweep(origin_key, data, (state, weights.likelihood)), 1.0
@@ -138,7 +141,7 @@ def _gibbs(
     )
 
 
-def _report(state: _State, data: _Data) -> dict[str, Any]:
+def _report(state: _State, data: _Data) -> dict[str, Tree]:
     shares = (_by_individual(state, data) + state.alpha) * data.active
     return {
         "ancestry": (shares / shares.sum(1, keepdims=True)).astype(jnp.float32),

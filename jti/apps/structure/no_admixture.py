@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,28 +33,29 @@ from jti.apps.structure.gibbs import (
     update_in_turn,
 )
 from jti.apps.structure.partitions import Fit
+from jti.support.trees import Array, Tree
 
 _NATS_PER_MEMBER = 15  # so that even a population of one leaves no weight on other labellings
 _START_POWER = 0.75  # wider than the shares; at 0.5 the estimate has twice the variance
 
 
 class _Data(NamedTuple):
-    counts: Any
+    counts: Array
     marginal: Marginal
     # By individual: for each gene copy, its allele's and its locus's row of the table, and what
     # to add to each for the prior and the individual's earlier copies.
-    rows: Any
-    offsets: Any
-    own: Any
-    log_odds: Any  # by fit
-    log_start: Any  # by fit, individual and population
-    affinity: Any  # the same; scores that match populations to a fit's
-    active: Any
+    rows: Array
+    offsets: Array
+    own: Array
+    log_odds: Array  # by fit
+    log_start: Array  # by fit, individual and population
+    affinity: Array  # the same; scores that match populations to a fit's
+    active: Array
 
 
 class _State(NamedTuple):
-    fit: Any  # the one that this chain came from
-    assignment: Any
+    fit: Array  # the one that this chain came from
+    assignment: Array
 
 
 def _predictive_terms(genotypes: Genotypes, prior_counts: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -78,16 +79,16 @@ def _predictive_terms(genotypes: Genotypes, prior_counts: np.ndarray) -> tuple[n
     return rows.astype(np.int32), prior_counts[rows] + before, own * (rows[:, :, 1:] > 0)
 
 
-def _members(assignment: Any, data: _Data) -> Any:
+def _members(assignment: Array, data: _Data) -> Array:
     return jax.nn.one_hot(assignment, len(data.active), dtype=data.counts.dtype)
 
 
-def _log_start(state: _State, data: _Data) -> Any:
+def _log_start(state: _State, data: _Data) -> Array:
     shares = data.log_start[state.fit] * _members(state.assignment, data)
     return data.log_odds[state.fit] + jnp.sum(shares)
 
 
-def _log_labelling(state: _State, data: _Data) -> Any:
+def _log_labelling(state: _State, data: _Data) -> Array:
     """log(K! r), from each population's affinity to each of every fit's."""
     scores = _members(state.assignment, data).T @ data.affinity
     likeness = scores.max(1).sum(1) + scores.max(2).sum(1)
@@ -97,7 +98,7 @@ def _log_labelling(state: _State, data: _Data) -> Any:
     return to_fit + jnp.sum(chances, where=data.active) + gammaln(data.active.sum() + 1.0)
 
 
-def _log_ratio(state: _State, data: _Data, table: Any = None) -> Any:
+def _log_ratio(state: _State, data: _Data, table: Array | None = None) -> Array:
     """The log of the target over the start."""
     if table is None:
         table = data.counts.T @ _members(state.assignment, data)
@@ -107,21 +108,21 @@ def _log_ratio(state: _State, data: _Data, table: Any = None) -> Any:
     return log_joint - _log_start(state, data)
 
 
-def _sample(key: Any, data: _Data) -> _State:
+def _sample(key: jax.Array, data: _Data) -> _State:
     uniforms = jax.random.uniform(key, (len(data.counts) + 1,))
     fit = jnp.asarray(pick(list(jnp.exp(data.log_odds)), jnp.isfinite(data.log_odds), uniforms[0]))
     shares = jnp.exp(data.log_start[fit]) * data.active
     return _State(fit, pick(list(shares.T), data.active, uniforms[1:]).astype(jnp.int8))
 
 
-def _report(state: _State, data: _Data) -> Any:
+def _report(state: _State, data: _Data) -> Array:
     return state.assignment
 
 
-def _log_predictive(table: Any, was: Any, individual: Any, data: _Data) -> Any:
+def _log_predictive(table: jax.Array, was: Array, individual: Tree, data: _Data) -> Array:
     """By population and chain, the log chance of an individual's genotype given the others'."""
 
-    def add_group(total: Any, group: Any) -> tuple[Any, None]:
+    def add_group(total: jax.Array, group: Tree) -> tuple[jax.Array, None]:
         rows, offsets, own = group
         counts = table.at[rows].get(mode="promise_in_bounds")
         above, below = (
@@ -135,14 +136,14 @@ def _log_predictive(table: Any, was: Any, individual: Any, data: _Data) -> Any:
 
 
 @chains_last
-def _sweep(key: Any, data: _Data, chains: tuple[_State, Any]) -> tuple[_State, Any]:
+def _sweep(key: jax.Array, data: _Data, chains: tuple[_State, Array]) -> tuple[_State, Array]:
     """The new state, and its counts."""
     (fit, assignment), beta, slots = chains[0], as_float32(chains[1]), len(data.active)
     starts = jnp.moveaxis(as_float32(data.log_start), 0, -1)
     starts = starts if starts.shape[-1] == 1 else starts[..., fit]
     uniforms = jax.random.uniform(key, (len(assignment) + 2, len(beta)), jnp.float32)
 
-    def draw(table: Any, step: Any) -> tuple[Any, Any, Any]:
+    def draw(table: jax.Array, step: Tree) -> tuple[Array, Array, Array]:
         old, (individual, uniform) = step
         predictive = _log_predictive(table, indicators(old, slots), individual, data)
         logits = [
@@ -167,7 +168,9 @@ def _sweep(key: Any, data: _Data, chains: tuple[_State, Any]) -> tuple[_State, A
     return _State(fit, moved), table
 
 
-def _gibbs(key: Any, state: _State, weights: jti.Terms, _: Any, args: tuple[_Data]) -> Any:
+def _gibbs(
+    key: jax.Array, state: _State, weights: jti.Terms, _: Tree, args: tuple[_Data]
+) -> tuple[_State, jti.Terms, jti.StepInfo]:
     (data,) = args
     state, table = _sweep(key, data, (state, weights.likelihood))
     return state, jti.Terms(_log_start(state, data), _log_ratio(state, data, table)), jti.StepInfo()

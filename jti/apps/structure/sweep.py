@@ -47,7 +47,7 @@ class Sweep:
 
 
 def sweep(
-    key: Any,
+    key: jax.Array,
     genotypes: Genotypes,
     ks: Iterable[int],
     assumptions: Assumptions | None = None,
@@ -120,7 +120,7 @@ def sweep(
 
 
 def _evidence(
-    key: Any,
+    key: jax.Array,
     genotypes: Genotypes,
     k: int,
     assumptions: Assumptions,

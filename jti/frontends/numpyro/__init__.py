@@ -14,8 +14,8 @@ from jti.frontends.numpyro.source import NumPyroSource
 from jti.model.assembly import assemble
 from jti.model.definition import Model
 from jti.model.density import is_traced
-from jti.model.families import UnknownRangeError
 from jti.support.errors import ModelError
+from jti.support.families import UnknownRangeError
 
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 

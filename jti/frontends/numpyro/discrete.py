@@ -24,11 +24,11 @@ from jti.frontends.numpyro.replay import (
     replay,
     visited,
 )
-from jti.model.families import elementary, values_of
 from jti.model.scoring import Checked
 from jti.model.summing import MAX_ASSIGNMENTS, Domain, count_assignments
 from jti.support.errors import ModelError
 from jti.support.extras import require
+from jti.support.families import elementary, values_of
 from jti.support.trees import choose
 
 _RULED_OUT = -1e4  # a tilt; minus infinity would make the gradients NaN

@@ -16,8 +16,8 @@ from numpyro import handlers
 from numpyro.contrib.control_flow.scan import scan_wrapper
 from numpyro.primitives import Messenger
 
-from jti.model.families import layers, require_proper
 from jti.support.errors import ModelError
+from jti.support.families import layers, require_proper
 
 Site = dict[str, Any]
 Trace = dict[str, Site]

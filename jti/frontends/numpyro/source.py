@@ -27,9 +27,9 @@ from jti.frontends.numpyro.stand_ins import RATIO_SUFFIX, StandIns
 from jti.model import scoring
 from jti.model.assembly import Values
 from jti.model.coordinates import chart_of
-from jti.model.families import is_normalized
 from jti.model.summing import draw_assignment, key_of, sum_out
 from jti.support.errors import ModelError
+from jti.support.families import is_normalized
 
 _WRAPPERS = (dist.MaskedDistribution, dist.ExpandedDistribution, dist.Independent)
 
