@@ -64,6 +64,18 @@ def test_a_closure_over_new_data_compiles_nothing(key, compilations, assert_righ
     assert_right(result, stats.norm.logpdf(2, 0, 2**0.5))
 
 
+def test_a_function_inside_an_operation_is_told_apart_by_its_identity():
+    opaque = jax.extend.core.Primitive("opaque")
+    opaque.def_abstract_eval(lambda x, function: x)
+
+    def traced(function):
+        model = jti.Model(dist.Normal(0, 1), lambda x: opaque.bind(x, function=function))
+        return trace_model(model, np.dtype(float))[0]
+
+    first, second = (lambda value=value: value for value in range(2))
+    assert traced(first) == traced(first) != traced(second)
+
+
 def test_a_mended_derivative_rule_is_not_served_from_an_old_compilation():
     def traced(slope):
         square = jax.custom_jvp(lambda x: x**2)

@@ -15,6 +15,8 @@ import numpyro
 from jax.extend.core import Literal
 
 _LIBRARIES = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, numpyro))
+# Their jaxprs say what they compute. The rest is new at every trace, and says how to transform it.
+_WITH_RULES = ("custom_jvp", "custom_vjp", "custom_vmap", "remat", "checkpoint")
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -45,9 +47,18 @@ def _has_own_rule(equation: Any) -> bool:
     return not (source or "").startswith(_LIBRARIES)
 
 
+def _hashable(value: object) -> object:
+    try:
+        hash(value)
+    except TypeError:  # then this computation is like no other
+        return object()
+    return value
+
+
 def _digest(jaxpr: Any) -> tuple[Hashable, bool]:
     """A jaxpr's printed form will not do: it leaves out the constants of nested `jit` calls."""
-    digest, callbacks, own_rules = hashlib.sha256(), [], []
+    digest, own_rules = hashlib.sha256(), []
+    opaque: list[object] = []  # such as callbacks, which only their identity tells apart
 
     def add_array(value: Any) -> None:
         if jax.dtypes.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
@@ -64,8 +75,10 @@ def _digest(jaxpr: Any) -> tuple[Hashable, bool]:
                 add_parameter(part)
         elif isinstance(value, np.ndarray):
             add_array(value)
+        elif _ADDRESS.search(shown := repr(value)):
+            opaque.append(_hashable(value))
         else:
-            digest.update(_ADDRESS.sub("", repr(value)).encode())
+            digest.update(shown.encode())
 
     def add_jaxpr(jaxpr: Any) -> None:
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
@@ -87,12 +100,13 @@ def _digest(jaxpr: Any) -> tuple[Hashable, bool]:
             digest.update(equation.primitive.name.encode())
             own_rules.append(_has_own_rule(equation))
             add_variables([*equation.invars, *equation.outvars])
+            has_rules = equation.primitive.name.startswith(_WITH_RULES)
             for name, value in equation.params.items():
                 if name == "callback":
-                    callbacks.append(value)
-                elif hasattr(value, "eqns") or not hasattr(value, "call_wrapped"):
+                    opaque.append(value)
+                elif hasattr(value, "eqns") or not has_rules:
                     add_parameter(value)
         add_variables(jaxpr.outvars)
 
     (add_parameter if isinstance(jaxpr, tuple) else add_jaxpr)(jaxpr)
-    return (digest.digest(), *callbacks), any(own_rules)
+    return (digest.digest(), *opaque), any(own_rules)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,6 +35,19 @@ def traced_once(function: Callable[..., Any], *args: Any) -> Any:
         given = arrays | static
         return function(*jax.tree.unflatten(structure, [given[place] for place in sorted(given)]))
 
-    key = function, structure, tuple((place, id(leaf)) for place, leaf in static.items())
+    identities = tuple((place, id(leaf)) for place, leaf in static.items())
     arrays = {place: leaf for place, leaf in enumerate(leaves) if place not in static}
-    return shared.setdefault(key, jax.jit(flat))(arrays)
+    key = function, structure, identities, tuple(map(jax.typeof, arrays.values()))
+    if key not in shared:
+        shared[key] = _with_constants_outside(flat, arrays)
+    return shared[key](arrays)
+
+
+def _with_constants_outside(function: Callable[[Any], Any], example: Any) -> Callable[[Any], Any]:
+    """Like `jit`, which would compile in the arrays that `function` closes over."""
+    traced, outputs = jax.make_jaxpr(function, return_shape=True)(example)
+    jitted = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
+    structure = jax.tree.structure(outputs)
+    return lambda arrays: jax.tree.unflatten(
+        structure, jitted(traced.consts, *jax.tree.leaves(arrays))
+    )

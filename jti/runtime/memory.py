@@ -25,7 +25,6 @@ SATURATING_WORK = 2**28  # of a group's step; beyond it, more chains only make a
 CHEAP_WORK = 2**15  # of a draw; a sweep then takes a small part of a second
 WORK_PER_THREAD = 2**10  # of a draw; with less, the host could not keep another thread busy
 MAX_THREADS = 32
-MAX_THREADED_NUMBERS = 2**17  # in one state of every group; more would take gigabytes
 PADDED_WORK = 2**12  # of a draw; with more, a few states are not worth padding to a whole batch
 COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
@@ -113,7 +112,9 @@ def usual_groups(devices: Sequence[jax.Device], density: Density, most_chains: f
     if _needs_mesh(devices):
         return max(len(devices), 2)
     busy = work_per_draw(density) / WORK_PER_THREAD if density.continuous else math.inf
-    limits = busy, MAX_THREADED_NUMBERS / density.size, most_chains / USUAL_WIDTH
+    gradient = 4 * density.dtype.itemsize * _largest_array(density.likelihood)
+    roomy = _device_bytes(devices) / 4 / (USUAL_WIDTH * _bytes_per_slot(density) + gradient)
+    limits = busy, roomy, most_chains / USUAL_WIDTH
     return int(max(min(cores(), MAX_THREADS, *limits), 2))
 
 
@@ -121,26 +122,28 @@ def in_groups(devices: Sequence[jax.Device], groups: int) -> Devices:
     return (Mesh if _needs_mesh(devices) else Threads)(devices, groups)
 
 
-def _available_bytes(devices: Devices) -> float:
-    """For each group. Hosts must agree, so it does not depend on what is free."""
-    device = next(one for one in devices.devices if one.process_index == jax.process_index())
+def _device_bytes(devices: Sequence[jax.Device]) -> float:
+    """Hosts must agree, so it does not depend on what is free."""
+    device = next(one for one in devices if one.process_index == jax.process_index())
     if device.platform != "cpu":
-        limit = (device.memory_stats() or {}).get("bytes_limit", math.inf)
-    elif hasattr(os, "sysconf"):
-        limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    else:
-        limit = math.inf
-    return limit * len(devices.devices) / devices.groups
+        return (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def _bytes_per_slot(density: Density) -> int:
+    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(density.sample.outputs))
+    return _COPIES_PER_SLOT * state * (4 if density.continuous else 1)  # with gradients
 
 
 def plan_batch(
     density: Density, data: Data, kernel: str, devices: Devices, chains: int | None = None
 ) -> Plan:
     """Chooses the width by cost and memory and the block by memory, or refuses a hopeless size."""
-    available, item = _available_bytes(devices), density.dtype.itemsize
+    available = _device_bytes(devices.devices) * len(devices.devices) / devices.groups
+    item, per_slot = density.dtype.itemsize, _bytes_per_slot(density)
     accelerated, work = is_accelerator(devices.devices[0]), work_per_draw(density)
-    state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(density.sample.outputs))
-    per_slot = _COPIES_PER_SLOT * state * (4 if density.continuous else 1)  # with gradients
     functions = list(filter(None, (density.log_prior, density.likelihood, density.step)))
     width = USUAL_WIDTH
     if accelerated:

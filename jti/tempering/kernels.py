@@ -73,6 +73,9 @@ def _hamiltonian(
     def score(point: Particles) -> Array:
         return times(context.basis.T, weigh(weights, point.gradients))
 
+    def log_density(point: Particles) -> Array:
+        return weigh(weights, point.terms).astype(float)  # as NUTS's own weights are
+
     # BlackJAX never looks inside `logdensity_grad`. Carrying each term's gradient there saves
     # evaluating the model again for the integrand, and again after every swap.
     def leapfrog(state: Tree, size: Array) -> Array:
@@ -83,14 +86,12 @@ def _hamiltonian(
         return integrators.IntegratorState(
             point.state,
             momentum + size / 2 * force,
-            weigh(weights, point.terms),
+            log_density(point),
             (force, point._replace(state=None)),
         )
 
     start = hmc.HMCState(
-        particle.state,
-        weigh(weights, particle.terms),
-        (score(particle), particle._replace(state=None)),
+        particle.state, log_density(particle), (score(particle), particle._replace(state=None))
     )
     if plan.kernel == "nuts":
         end, info = nuts.build_kernel(lambda *_: leapfrog)(

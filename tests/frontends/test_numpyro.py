@@ -12,6 +12,7 @@ from scipy import integrate, special, stats
 import jti
 from benchmarks.front_ends import numpyro_schools, unit_cube_schools
 from benchmarks.problems import SCHOOLS
+from tests.prior_audit import Traced
 
 Y = np.array([0.3, -1.2, 2.0, 0.7])
 
@@ -178,6 +179,19 @@ def test_models_run_unchanged(build, key, assert_right):
 
 def location(y, scale):
     numpyro.sample("y", dist.Normal(numpyro.sample("mean", dist.Normal(0, scale)), 1), obs=y)
+
+
+def test_a_closure_over_new_data_is_the_same_computation():
+    def traced(y):
+        model = jti.from_numpyro(
+            lambda: numpyro.sample("y", dist.Normal(numpyro.sample("m", dist.Normal())), obs=y)
+        )
+        return Traced(model)
+
+    first, second = traced(np.zeros(2)), traced(np.ones(2))
+    assert first.density == second.density
+    difference = [first.density.log_likelihood(one.data, np.zeros(1)) for one in (first, second)]
+    assert np.subtract(*difference) == pytest.approx(1)
 
 
 def test_new_data_compile_nothing_and_reweighting_works(key, compilations, assert_right):

@@ -6,6 +6,7 @@ import pytest
 
 import jti
 from benchmarks.problems import gaussian
+from jti.apps.structure import Assumptions, Genotypes, exact_log_evidence, population_model
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.runtime import memory
@@ -51,7 +52,7 @@ def test_sonar_moves_under_50_megabytes(key, problem, moved, assert_right):
 
 
 def test_the_cox_process_gets_over_a_thousand_chains(key, problem, monkeypatch):
-    monkeypatch.setattr(memory, "_available_bytes", lambda devices: 4 * 2**30)
+    monkeypatch.setattr(memory, "_device_bytes", lambda devices: 8 * 2**30)
     assert Run(key, problem("cox process").model, Options()).sampler.population >= 1024
 
 
@@ -66,3 +67,15 @@ def test_hard_models_are_right_on_the_default_budget(name, key, problem, assert_
 @pytest.mark.slow
 def test_a_models_own_kernel(key, assert_right):
     assert_right(jti.evidence(key, spin_model()), TRUTH)
+
+
+@pytest.mark.slow
+def test_other_routes(key, monkeypatch, assert_right):
+    monkeypatch.setattr(memory, "ACCELERATOR_WIDTH", 128)
+    case = gaussian(2)
+    assert_right(jti.evidence(key, case.model, precision="float32", kernel="nuts"), case.truth)
+    assert_right(jti.evidence_batch(key, [case.model])[0], case.truth)
+    assert jti.anneal(key, case.model, steps=20).state == pytest.approx([0, 0], abs=1e-3)
+    genotypes = Genotypes.from_dosages([[2, 2], [0, 1]])
+    truth = exact_log_evidence(genotypes, 2, Assumptions(True))
+    assert_right(jti.evidence(key, population_model(genotypes, 2, Assumptions(True))), truth)
