@@ -12,6 +12,7 @@ from functools import partial
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jti.runtime.budget import Budget
 from jti.runtime.devices import Arrays, Devices, Grouped, Program, described, workers
@@ -42,7 +43,7 @@ class Threads(Devices):
 
     def __init__(self, devices: Sequence[jax.Device], groups: int) -> None:
         super().__init__(devices[:1], groups)
-        self._sharding = jax.sharding.SingleDeviceSharding(devices[0])
+        self._sharding = NamedSharding(Mesh(np.array(self.devices), ("one",)), PartitionSpec())
 
     def bucket(self, rows: int) -> int:
         return rows

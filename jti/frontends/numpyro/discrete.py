@@ -135,10 +135,14 @@ class Elimination:
         is that value's probability, given the values that earlier tilts have fixed.
         """
         sites = _discrete_sites(self.trace)
-        history = _History(self.model)
-        replay(history, lambda *_: None)
+        history, values = _History(self.model), dict[str, np.ndarray]()
+
+        def note_values(site: Site, _: Position) -> None:  # which a scan's record has lost
+            if is_discrete(site):
+                values[site["name"]] = _domain(site).values
+
+        replay(history, note_values)
         turns = _turns(sites, history.steps)
-        values = {site["name"]: _domain(site).values for site in sites}
 
         def take_turn(turn: Array, tilts: dict[str, Array]) -> dict[str, Array]:
             shares, fixed = jax.grad(self.log_likelihood)(tilts), {}
