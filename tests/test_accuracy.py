@@ -34,7 +34,7 @@ def test_hard_models(name, problem, key, assert_right):
 @pytest.mark.slow
 def test_cox_process(problem, key, assert_right):
     case = problem("cox process")
-    assert_right(jti.evidence(key, case.model, tolerance=0.1), case.truth, case.truth_error, 0.3)
+    assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
 
 
 @pytest.mark.parametrize("seed", range(8))
