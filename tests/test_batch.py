@@ -3,6 +3,11 @@ import pytest
 
 import jti
 from benchmarks.problems import bumps, gaussian, regression
+from jti.engine.options import Options
+from jti.engine.run import Run
+from jti.engine.short_run import short_runs
+from jti.model.density import matching_leaves
+from jti.tempering.stack import Stack
 
 
 def test_error_bars_hold_over_a_stack_and_its_height_compiles_nothing(key, compilations):
@@ -31,6 +36,13 @@ def test_hard_members_get_a_full_run(key, assert_right):
     for result, case in zip(results, cases):
         assert_right(result, case.truth)
     assert [bool(result.legs) for result in results] == [False, True, True, True]
+
+
+def test_no_short_run_settles_a_spike_on_a_base(key):
+    cases = [bumps(10, 1, [1, weight], [0, 0], [0.5, 0.01]) for weight in np.geomspace(1, 10, 40)]
+    models = [case.model for case in cases]
+    stack = Stack(Run(key, models[0], Options()).sampler, matching_leaves(models, np.dtype(float)))
+    assert short_runs(stack, np.arange(len(models)), 0.05) == {}
 
 
 def test_hyperparameters_vary_and_one_bad_member_loses_nothing(key, assert_right):

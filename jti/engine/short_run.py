@@ -160,6 +160,15 @@ def _witnesses(stack: Stack, fits: _Fits) -> Particles:
     return chains
 
 
+def _probes(stack: Stack, fits: _Fits) -> Particles:
+    """Points round the mode at every scale up to the prior's. Chains may freeze outside a base."""
+    draws = stack.draw_prior_states(fits.model, PRIOR_DRAWS)
+    narrowest = np.sqrt(fits.prior_curvature.min(1))[:, None, None]
+    spread = narrowest ** np.linspace(0, 1, PRIOR_DRAWS)[:, None]
+    states = fits.mean[:, None] + spread * (draws - np.median(draws, 1, keepdims=True))
+    return cleaned(stack.evaluate_raw(fits.model, states), np)
+
+
 def _top_rung(stack: Stack, fits: _Fits, chains: Particles) -> Particles:
     """By model, and then sweep and chain."""
     kept, ones = [], np.ones_like(fits.mean)
@@ -185,8 +194,8 @@ def _integrate(stack: Stack, fits: _Fits, tolerance: float) -> dict[int, Result]
         drawn = stack.evaluate_raw(fits.model, fits.mean[:, None] + white @ fits.factor.mT)
         return drawn, integrand(fits, white, drawn)
 
-    witnesses = _witnesses(stack, fits)
-    highest = integrand(fits, fits.whiten(witnesses.state), witnesses).max(1)
+    witnesses = _witnesses(stack, fits), _probes(stack, fits)
+    highest = np.hstack([integrand(fits, fits.whiten(one.state), one) for one in witnesses]).max(1)
     drawn, values = exact(fits, ROWS**2)
     starts = np.array([resample(rng, row, ROWS) for row in np.nan_to_num(values, nan=-1e30)])
     chains = _top_rung(stack, fits, drawn.take((np.arange(len(starts))[:, None], starts)))
