@@ -25,12 +25,8 @@ _SOLVER_STEPS = 8
 _MATCHED = 1e-6  # the mean squared miss, in the draws' standard deviations
 
 
-def _name(path: Tree) -> str:
-    return dotted_name(path)
-
-
 def _by_name(tree: Tree) -> dict[str, Tree]:
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {dotted_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
 def checked_draws(sampler: Sampler, draws: Any) -> dict[str, np.ndarray]:

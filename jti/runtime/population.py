@@ -18,6 +18,11 @@ def even_rows(count: int, groups: int, room: int) -> np.ndarray:
     return (each * np.arange(groups)[:, None] + np.arange(room) % each) % count
 
 
+def _in_order(groups: int, rows: int) -> np.ndarray:
+    """The places of the first `rows` of each group of one buffer."""
+    return np.indices((1, groups, rows)).reshape(3, -1).T
+
+
 @dataclass(frozen=True, eq=False)
 class Population:
     """Picking and joining members changes only their `places`, and moves nothing."""
@@ -31,15 +36,14 @@ class Population:
     def of(devices: Devices, buffer: Grouped[Particles], rows: int) -> Population:
         """The first `rows` of each group."""
         terms = devices.gather(buffer.select(lambda particles: particles.terms), rows)
-        places = np.indices((1, len(terms), rows)).reshape(3, -1).T
-        return Population(devices, (buffer,), places, np.concatenate(terms))
+        return Population(devices, (buffer,), _in_order(len(terms), rows), np.concatenate(terms))
 
     @staticmethod
     def from_host(devices: Devices, particles: Particles) -> Population:
         each = -(-particles.length // devices.groups)
         rows = even_rows(particles.length, devices.groups, devices.bucket(each))
         buffer = devices.scatter([particles.take(part) for part in rows])
-        places = np.indices((1, devices.groups, each)).reshape(3, -1).T
+        places = _in_order(devices.groups, each)
         return Population(devices, (buffer,), places[: particles.length], particles.terms)
 
     @staticmethod
@@ -68,7 +72,7 @@ class Population:
         groups = self.devices.groups
         each = -(-self.length // groups)
         buffer = self.in_groups(even_rows(self.length, groups, self.devices.bucket(each)))
-        places = np.indices((1, groups, each)).reshape(3, -1).T
+        places = _in_order(groups, each)
         return Population(self.devices, (buffer,), places[: self.length], self.terms)
 
     def on_host(self, *, gradients: bool = True) -> Particles:
