@@ -17,6 +17,7 @@ from jti.engine.rounds import MAX_COPIED_LABELS
 from jti.engine.run import Run
 from jti.engine.state import Attempt, State
 from jti.modes.atlas import Atlas, Mode
+from jti.references.bend import Bend
 from jti.references.gaussian import Gaussian
 from jti.references.labels import Labelling
 from jti.references.mixture import Mixture
@@ -51,6 +52,7 @@ _RECORDS: dict[str, type] = {
     "gaussian": Gaussian,
     "warp": Warp,
     "seams": Seams,
+    "bend": Bend,
     "labelling": Labelling,
     "margins": Margins,
     "conditionals": Conditionals,

@@ -30,7 +30,7 @@ from jti.tempering.walk import LONGEST_STEP, move_population
 
 # Sweeps between kept draws, window by window. Early windows are short since they are soon refitted.
 _WINDOWS = (1, 1, 1, 1, 2, 2, 4)
-_KEPT = 8  # draws from each chain in a window
+KEPT_SWEEPS = 8  # draws from each chain in a window
 # A warp must be compiled. One with drivers follows necks, so it is worth having for less.
 _WORTHWHILE_NATS, _WORTHWHILE_NATS_WITH_DRIVERS = 0.4, 0.1
 _GRACE = 2  # windows in which a lagging chain may yet find a mode of its own
@@ -61,7 +61,7 @@ def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
     chains, caution = chains.take(np.arange(count) % chains.length), np.ones(count)
     for window, thinning in enumerate(_WINDOWS):
         kept, moving = [], Population.from_host(sampler.devices, chains)
-        for draw in range(_KEPT):
+        for draw in range(KEPT_SWEEPS):
             if draw % 4 == 0:
                 leaders = chains.take(~_lagging(chains))
                 metric = tuning.fit_metric(sampler, path, 1.0, leaders, None)
@@ -85,7 +85,7 @@ def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
             caution = np.clip(caution * np.where(acceptance < usual / 20, 0.25, 2), 1e-6, 1)
             kept.append(chains)
         draws, ahead = concatenate(kept), np.flatnonzero(~_lagging(chains))
-        rows = count * np.arange(_KEPT)[:, None] + ahead
+        rows = count * np.arange(KEPT_SWEEPS)[:, None] + ahead
         path, draws = fit_frame(sampler, path, draws, rows.ravel(), warped=window > 0)
         rows = rows[:, np.isfinite(draws.log_prior[rows]).all(0)]
         chains = draws.take(slice(-count, None))
@@ -125,7 +125,7 @@ def separate_clusters(frame: Frame) -> list[np.ndarray]:
     """
     assert frame.path.basis
     white = frame.path.basis.whiten(frame.draws.state)
-    means = white.reshape(_KEPT, -1, white.shape[1]).mean(0)
+    means = white.reshape(KEPT_SWEEPS, -1, white.shape[1]).mean(0)
     if len(means) < 3:
         return []
     tree = linkage(means, "single", "chebyshev")
@@ -137,7 +137,7 @@ def separate_clusters(frame: Frame) -> list[np.ndarray]:
     labels = fcluster(tree, below[jumps[0]], "distance")
     if np.sum(np.bincount(labels) == 1) > (1 - _QUORUM) * len(labels):
         return []
-    return [np.flatnonzero(np.tile(labels == label, _KEPT)) for label in np.unique(labels)]
+    return [np.flatnonzero(np.tile(labels == label, KEPT_SWEEPS)) for label in np.unique(labels)]
 
 
 def fit_frame(

@@ -10,7 +10,8 @@ from scipy.special import softmax
 
 from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
-from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
+from jti.engine.posterior_frame import KEPT_SWEEPS, Frame, find_frame, fit_frame, separate_clusters
+from jti.engine.straightening import straightened
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.exploring import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
@@ -22,7 +23,7 @@ from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.trees import concatenate
 from jti.tempering.ladder import effective_share
-from jti.tempering.laying import start_leg
+from jti.tempering.laying import lengthened, start_leg
 from jti.tempering.leg import MAX_WATCHED, Leg, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
@@ -78,7 +79,11 @@ class ReferenceBuilder:
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
         frame = find_frame(self.sampler, self._starts(modes, prior_draws, prior_leg), plain)
-        legs = [at_modes, self._best_from(self._by_mass(frame, modes))]
+        legs = [at_modes]
+        if flat := straightened(self.sampler, frame):
+            legs.append(self._from_frame(flat, modes))
+        if not (flat and legs[-1] and not self._score(legs[-1])[0]):
+            legs.append(self._from_frame(frame, modes))
         return self._finished(min(filter(None, legs), key=self._score, default=None))
 
     def for_prior(self, prior_draws: Particles) -> Leg | None:
@@ -91,7 +96,19 @@ class ReferenceBuilder:
 
     def covering(self, leg: Leg, missed: Particles) -> Leg | None:
         """A leg whose reference is refitted, and also covers the `missed` draws."""
-        return self._finished(self._best_from(self._improved(leg, missed)))
+        path = self._improved(leg, missed)
+        return self._finished(self._best_from(path, top=leg.tally.draws.state[-leg.watched :]))
+
+    def _from_frame(self, frame: Frame, modes: list[Mode]) -> Leg | None:
+        """The frame's chains go on as the top rung.
+
+        Chains that start from a reference take thousands of sweeps to find the mass that it is
+        too thin for. Until then they all agree, on too low a value.
+        """
+        path, draws = self._by_mass(frame, modes), frame.draws
+        if path.warp is not frame.path.warp:
+            draws = frame.path.to_model(draws)
+        return self._best_from(path, top=draws.state[-(draws.length // KEPT_SWEEPS) :])
 
     def _broad(self, modes: list[Mode], prior_draws: Particles) -> list[Gaussian]:
         """For a forest's unlisted peaks, which are like the listed ones, and for its floor."""
@@ -159,7 +176,11 @@ class ReferenceBuilder:
         return _with_lost_modes(path, modes, leg.estimate().value)
 
     def _trial(
-        self, path: Path, exact: Population | None = None, ladder: int | np.ndarray | None = None
+        self,
+        path: Path,
+        exact: Population | None,
+        top: np.ndarray | None,
+        ladder: int | np.ndarray | None = None,
     ) -> Leg | None:
         assert path.reference is not None
         exact = exact or self.sampler.draw_base(path, FIRST_DRAWS)
@@ -167,7 +188,7 @@ class ReferenceBuilder:
             return None
         if ladder is None and path.likelihood and self.atlas.is_forest and path.warp is None:
             ladder = 2  # beyond a rung in between, exact draws could not stand in for the chains
-        leg, _ = start_leg(self.sampler, path, exact, ladder)
+        leg, _ = start_leg(self.sampler, path, exact, ladder, top)
         leg.add_base(self.sampler, 2 * FIRST_DRAWS * min(len(path.reference.weights), 4))
         leg.extend(self.sampler, int(np.clip(FIRST_DRAWS // leg.watched, 8, 64)))
         return leg
@@ -181,12 +202,14 @@ class ReferenceBuilder:
         missed = self._missed(leg)
         return missed is not None and missed.length > 0, leg.barrier
 
-    def _best_from(self, path: Path, exact: Population | None = None) -> Leg | None:
+    def _best_from(
+        self, path: Path, exact: Population | None = None, top: np.ndarray | None = None
+    ) -> Leg | None:
         best: Leg | None = None
         best_score, size = (True, math.inf), self.sampler.density.size
         grow, stalls = False, 0
         for attempt in range(MAX_FITS):
-            leg = self._trial(path, None if attempt else exact)
+            leg = self._trial(path, None if attempt else exact, top)
             if leg is None:
                 break
             misses, barrier = score = self._score(leg)
@@ -224,7 +247,9 @@ class ReferenceBuilder:
 
     def _finished(self, leg: Leg | None) -> Leg | None:
         if leg and self.ladder is not None:
-            leg = self._trial(leg.path, None, self.ladder)
+            leg = self._trial(leg.path, None, leg.tally.draws.state, self.ladder)
+        if leg and leg.barrier > FAIR_BARRIER:
+            leg = lengthened(self.sampler, leg)
         if leg and leg.path.likelihood and self.atlas.is_forest:
             leg = replace(leg, unseen_variance=UNSEEN_VARIANCE_PER_CELL * self.atlas.cells)
         return leg

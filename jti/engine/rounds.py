@@ -143,8 +143,9 @@ class Rounds:
         """
         leg, ladder = self.attempt.legs[name], self._fixed_ladder(name)
         estimate = leg.estimate()
-        if name == REFERENCE and leg.sweeps >= 128 and self.attempt.repairs < MAX_REPAIRS:
-            # Chains stick where the reference is too thin, so it is refitted there.
+        mendable = name == REFERENCE and self.attempt.repairs < MAX_REPAIRS and leg.reach == 1
+        if mendable and leg.sweeps >= 128:
+            # Chains with short moves stick where the reference is too thin, so it is refitted.
             stuck = leg.path.integrand(leg.tally.draws.terms) > estimate.value + 5
             self.repair(leg.posterior_draws().take(stuck))
             return

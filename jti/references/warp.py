@@ -1,4 +1,4 @@
-"""A change of coordinates that straightens funnels and skewed margins."""
+"""A change of coordinates that straightens funnels, curves and skewed margins."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jti.references.bend import Bend
 from jti.references.gaussian import times
 from jti.references.seams import Seams
 
@@ -61,7 +62,9 @@ class Conditionals(NamedTuple):
 
 
 class Warp(NamedTuple):
-    """From nearly Gaussian coordinates to the model's, through each field in turn."""
+    """From nearly Gaussian coordinates to the model's, through the margins, any bend, the
+    conditionals, the basis and any seams.
+    """
 
     margins: Margins | None
     conditionals: Conditionals
@@ -70,16 +73,18 @@ class Warp(NamedTuple):
     whitener: np.ndarray
     log_volume: np.ndarray
     seams: Seams | None = None
+    bend: Bend | None = None
 
     def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The model's state, and the log Jacobian of this map."""
         values, log_slopes = self.margins.forward(normal, xp) if self.margins else (normal, 0)
+        values, bending = self.bend.forward(values, xp) if self.bend else (values, 0)
         location, log_scale, log_gain = self.conditionals(values, xp)
         centred = self.centre + times(self.factor, location + xp.exp(log_scale) * values)
         log_jacobian = self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
         state = centred * xp.exp(-log_gain)
         state, turning = self.seams.forward(state, xp) if self.seams else (state, 0)
-        return state, log_jacobian + turning
+        return state, log_jacobian + bending + turning
 
     def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The warped coordinates, and the log Jacobian of `forward` there."""
@@ -92,6 +97,8 @@ class Warp(NamedTuple):
             white = times(self.whitener, state * np.exp(log_gain) - self.centre)
             location, log_scale, _ = self.conditionals(white)
             normal = (white - location) * np.exp(-log_scale)
+            normal, bending = self.bend.inverse(normal) if self.bend else (normal, 0)
             normal = self.margins.inverse(normal) if self.margins else normal
             log_slopes = self.margins.forward(normal)[1] if self.margins else 0
-            return normal, turning + self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
+            log_jacobian = self.log_volume + (log_slopes + log_scale - log_gain).sum(-1)
+            return normal, log_jacobian + bending + turning

@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import linalg, special
 
+from jti.references.bend_fitting import fit_bend
 from jti.references.gaussian import Gaussian, robust_scale, times
 from jti.references.warp import Conditionals, Margins, Warp
 
@@ -79,9 +80,24 @@ def fit_warp(
         warps += _warps(sample, drivers, np.zeros((len(drivers), size)))
         if (powers := _powers(sample, drivers)).any():
             warps += _warps(sample, drivers, powers)
-    fits = [_mean_log_density(*warp.inverse(states)) for warp in warps]
+    fits = [log_density_under(warp, states) for warp in warps]
     best = int(np.argmax(fits))
-    return warps[best], fits[best] - _mean_log_density(states, np.zeros(1)), best > 0
+    return warps[best], fits[best] - log_density_under(None, states), best > 0
+
+
+def bent_warp(
+    states: np.ndarray, guides: np.ndarray, start: Warp | None, rng: np.random.Generator
+) -> Warp:
+    """A bend on top of the conditionals of `start`, or in their place if that fits better."""
+    plain = identity_warp(states.shape[1])._replace(seams=start.seams if start else None)
+    warps, both = [], np.vstack([states, guides])
+    for outer in [plain, start] if start and start.conditionals.slopes.any() else [plain]:
+        curved = outer._replace(margins=None).inverse(both)[0]
+        if np.isfinite(curved).all() and curved.std(0).all():
+            bend = fit_bend(curved, len(states), rng)
+            margins = _fit_margins(bend.inverse(curved[: len(states)])[0])
+            warps.append(outer._replace(margins=margins, bend=bend))
+    return max(warps, key=lambda warp: log_density_under(warp, both), default=plain)
 
 
 def _by_term(gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
@@ -193,8 +209,9 @@ def _location_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.where(scale > 0, scale, 1.0)
 
 
-def _mean_log_density(points: np.ndarray, log_jacobian: np.ndarray) -> float:
-    """Under the Gaussian that fits best, up to a constant."""
+def log_density_under(warp: Warp | None, states: np.ndarray) -> float:
+    """The mean, up to a constant, for the Gaussian that fits best in the warp's coordinates."""
+    points, log_jacobian = warp.inverse(states) if warp else (states, np.zeros(1))
     if not np.isfinite(points).all():
         return -math.inf
     scale = np.maximum(points.std(0), 1e-300)

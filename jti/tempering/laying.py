@@ -8,16 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from jti.runtime.population import Population
+from jti.support.budgets import USUAL_CHAINS
+from jti.support.trees import take
 from jti.tempering import tuning
 from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, spread_evenly
-from jti.tempering.leg import Leg, empty_tally
+from jti.tempering.leg import Leg, empty_tally, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
 from jti.tempering.sweeps import as_chains
-from jti.tempering.walk import Rungs, walk
+from jti.tempering.trajectories import best_effort
+from jti.tempering.walk import Rungs, Walker, walk
 
 TARGET_REJECTION = 0.5
+# In one sweep of all its rungs. A longer ladder needs more sweeps, and cannot afford such moves.
+MOST_STEPS_PER_LADDER = 1024
 
 
 def _width_for(sampler: Sampler, rungs: int) -> int:
@@ -38,6 +43,7 @@ def _lay(
     base: np.ndarray,
     retunings: int = 0,
     caution: int = 0,
+    reach: int = 1,
 ) -> Leg:
     """A leg at `betas`, with tuning interpolated from `source` and states from its nearest rung."""
     place = np.interp(np.log(betas), np.log(source.betas), np.arange(len(source.betas)))
@@ -62,7 +68,9 @@ def _lay(
     turns = turn[rung] + np.arange(groups)[:, None] * each + ladder
     chains = as_chains(sampler, pool.in_groups(first[rung] + turns % sizes[nearest][rung]), width)
     tally = empty_tally(sampler, len(betas), each * groups)
-    leg = Leg(path, betas, step_size, metric, 1, chains, base, tally, retunings, caution)
+    leg = Leg(
+        path, betas, step_size, metric, 1, chains, base, tally, retunings, caution, reach=reach
+    )
     leg.num_steps = tuning.choose_num_steps(
         sampler, float(np.median(step_size)), leg.effort, patient=bool(path.reference)
     )
@@ -72,13 +80,21 @@ def _lay(
 
 
 def start_leg(
-    sampler: Sampler, path: Path, exact: Population, ladder: int | np.ndarray | None = None
+    sampler: Sampler,
+    path: Path,
+    exact: Population,
+    ladder: int | np.ndarray | None = None,
+    top: np.ndarray | None = None,
 ) -> tuple[Leg, Population]:
     """Walks a path from `exact` draws and lays a ladder: adapted, of a count, or as given.
 
-    Also returns the walk's draws at β = 1.
+    Also returns the draws that its top rung starts from. They are the walk's, unless the states
+    of better ones are given as `top`.
     """
     source = walk(sampler, path, exact)
+    if top is not None:
+        states = np.resize(sampler.rng.permutation(top), (sampler.population, top.shape[1]))
+        source.draws[-1] = Population.from_host(sampler.devices, sampler.evaluate(states, path))
     if isinstance(ladder, np.ndarray):
         betas = ladder
     else:
@@ -86,6 +102,32 @@ def start_leg(
         count = ladder or 1 + _filling_count(sampler, found)
         betas = spread_evenly(np.append(0, source.betas), np.ones(found), count)
     return _lay(sampler, path, source, betas[1:], np.zeros(0)), source.draws[-1]
+
+
+def _best_reach(sampler: Sampler, leg: Leg) -> int:
+    """Measured at the top rung, whose draws are the ones that must mix."""
+    most = MOST_STEPS_PER_LADDER // (len(leg.betas) * leg.num_steps // leg.effort)
+    if sampler.plan.kernel != "hmc" or most < 2:
+        return 1
+    states = leg.tally.draws.state
+    chains = sampler.evaluate(sampler.rng.choice(states, USUAL_CHAINS), leg.path)
+    walker = Walker(sampler, leg.path, Population.from_host(sampler.devices, chains))
+    walker.beta, walker.metric = 1.0, take(leg.metric, -1)
+    walker.step_size = float(leg.step_size[-1])
+    return best_effort(walker, most)
+
+
+def lengthened(sampler: Sampler, leg: Leg) -> Leg:
+    """The leg afresh with longer moves, if they take its chains further for their cost."""
+    if (reach := _best_reach(sampler, leg)) <= leg.effort:
+        return leg
+    fresh = replace(
+        restarted(sampler, leg), reach=reach, num_steps=leg.num_steps // leg.effort * reach
+    )
+    for _ in range(2):
+        fresh.settle(sampler, len(leg.betas) + len(leg.betas) % 2)
+    fresh.extend(sampler, leg.sweeps)
+    return fresh
 
 
 def retune(
@@ -110,5 +152,6 @@ def retune(
         leg.base,
         leg.retunings + 1,
         leg.caution + cautious,
+        _best_reach(sampler, leg),
     )
     return replace(fresh, unseen_variance=leg.unseen_variance)

@@ -60,6 +60,7 @@ class Leg:
     retunings: int = 0
     caution: int = 0
     unseen_variance: float = 0.0  # of one exact draw, from mass that they may all have missed
+    reach: int = 1  # the measured best factor on the usual length of a move
     # What follows from the draws, kept until there are more of them.
     problems: list[Problem] | None = field(default=None, init=False, repr=False)
     _in_model: tuple[Particles, Particles] | None = field(default=None, init=False, repr=False)
@@ -192,7 +193,7 @@ class Leg:
 
     @property
     def effort(self) -> int:
-        return 2 ** min(max(self.retunings - 1, 0), 4)
+        return max(2 ** min(max(self.retunings - 1, 0), 4), self.reach)
 
     def everyone(self, sampler: Sampler) -> Population:
         """The chains, by group and then slot."""

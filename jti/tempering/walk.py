@@ -49,6 +49,7 @@ def move_population(
     sweeps: int = 1,
     *,
     patient: bool = False,
+    effort: int = 1,
     caution: np.ndarray | None = None,
 ) -> tuple[Population, np.ndarray]:
     """Moves independent chains at one β; returns them and the mean acceptance of each group.
@@ -59,6 +60,7 @@ def move_population(
     num_steps = tuning.choose_num_steps(
         sampler,
         step_size * (1 if caution is None else caution.max()),
+        effort,
         patient=patient or bool(path.reference),
     )
     settings = Settings(np.array(beta), path.weights(beta), np.array(step_size), metric)
@@ -86,7 +88,7 @@ class Walker:
     def __init__(self, sampler: Sampler, path: Path, population: Population) -> None:
         self.sampler, self.path, self.population = sampler, path, population
         self.step_size = tuning.first_step_size(sampler)
-        self.beta = 0.0
+        self.beta, self.effort = 0.0, 1
         self.metric: Metric | None = None
 
     def resample(self, log_weights: np.ndarray) -> None:
@@ -102,7 +104,14 @@ class Walker:
     def move(self, sweeps: int = 1) -> None:
         sampler = self.sampler
         self.population, acceptance = move_population(
-            sampler, self.path, self.beta, self.population, self.step_size, self.metric, sweeps
+            sampler,
+            self.path,
+            self.beta,
+            self.population,
+            self.step_size,
+            self.metric,
+            sweeps,
+            effort=self.effort,
         )
         adapted = tuning.adapt_step_size(
             sampler, self.step_size, acceptance.mean(), longest=LONGEST_STEP
