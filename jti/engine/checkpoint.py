@@ -29,6 +29,7 @@ from jti.runtime.particles import Particles
 from jti.support import storage
 from jti.support.trees import Tree
 from jti.tempering.chunk import Chains
+from jti.tempering.jumps import Jumps
 from jti.tempering.kernels import Metric
 from jti.tempering.leg import Leg, Tally
 from jti.tempering.path import Path
@@ -47,6 +48,7 @@ _RECORDS: dict[str, type] = {
     "chains": Chains,
     "particles": Particles,
     "metric": Metric,
+    "jumps": Jumps,
     "path": Path,
     "mixture": Mixture,
     "gaussian": Gaussian,

@@ -50,6 +50,11 @@ class Frame(NamedTuple):
     def scores(self) -> np.ndarray:
         return np.nan_to_num(self.path.end @ self.draws.gradients, posinf=0, neginf=0)
 
+    def chains_on(self, path: Path) -> np.ndarray:
+        """A found frame's last states, for a path that has its warp or none."""
+        last = self.draws.take(slice(-(self.draws.length // KEPT_SWEEPS), None))
+        return (last if path.warp is self.path.warp else self.path.to_model(last)).state
+
 
 def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
     """Runs chains on the posterior, from `starts` in the model's coordinates. `path` has no warp.

@@ -10,7 +10,7 @@ from scipy.special import softmax
 
 from jti.checks.agreement import stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
-from jti.engine.posterior_frame import KEPT_SWEEPS, Frame, find_frame, fit_frame, separate_clusters
+from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.engine.straightening import straightened
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.exploring import explore
@@ -34,6 +34,7 @@ MAX_FITS = 12
 MAX_SPLIT_SIZE = 40  # in more dimensions, halving a component gains too little
 MAX_RIDGE_PIECES = 4
 PROMISING_RUNGS = 4
+BEND_RUNGS_PER_SIZE = 0.5  # a bend takes longer to learn in more dimensions, so it must save more
 LARGE_SIZE = FIRST_DRAWS // 4
 GOOD_BARRIER, FAIR_BARRIER = 0.3, 1.5
 BROAD_ODDS = 0.4  # of each broad component, against all the listed peaks
@@ -63,7 +64,7 @@ class ReferenceBuilder:
         if prior_leg and self.sampler.density.normalized:  # a neck can hold many points on ridges
             floor = prior_leg.estimate().value - NEGLIGIBLE
             modes = [mode for mode in modes if not mode.curved or mode.log_mass > floor]
-        # In many dimensions a Laplace fit knows more of the correlations than a frame's draws do.
+        # In many dimensions a dense Laplace fit knows more of the correlations than draws can show.
         large = self.sampler.density.size > LARGE_SIZE
         ridges = [mode.log_mass for mode in modes if mode.curved]
         if modes and max(ridges, default=-math.inf) < self.atlas.sure_log_mass - LOST_MODE_NATS:
@@ -72,18 +73,16 @@ class ReferenceBuilder:
             path = replace(plain, reference=_mixture_at(copies, broad))
             exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
-            if np.isfinite(log_weights).any() and (large or _is_promising(log_weights)):
+            if _is_promising(log_weights) or (large and self.atlas.dense):
                 at_modes = self._best_from(path, exact)
+            elif large:
+                at_modes = self._best_from(self._at_witnesses(path))
         # Without a warp, a frame would offer nothing that refitting has not tried.
         enough = MAX_PLAIN_BARRIER if self.sampler.plan.uses_gradients and not large else math.inf
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
         frame = find_frame(self.sampler, self._starts(modes, prior_draws, prior_leg), plain)
-        legs = [at_modes]
-        if flat := straightened(self.sampler, frame):
-            legs.append(self._from_frame(flat, modes))
-        if not (flat and legs[-1] and not self._score(legs[-1])[0]):
-            legs.append(self._from_frame(frame, modes))
+        legs = [at_modes, self._from_frame(frame, modes)]
         return self._finished(min(filter(None, legs), key=self._score, default=None))
 
     def for_prior(self, prior_draws: Particles) -> Leg | None:
@@ -100,15 +99,26 @@ class ReferenceBuilder:
         return self._finished(self._best_from(path, top=leg.tally.draws.state[-leg.watched :]))
 
     def _from_frame(self, frame: Frame, modes: list[Mode]) -> Leg | None:
-        """The frame's chains go on as the top rung.
+        """With a bend, if the frame's own reference would need a long ladder and a bend helps."""
+        path = self._by_mass(frame, modes)
+        exact = self.sampler.draw_base(path, FIRST_DRAWS)
+        affordable = max(PROMISING_RUNGS, BEND_RUNGS_PER_SIZE * self.sampler.density.size)
+        short = _is_promising(path.integrand(exact.terms), affordable)
+        if not short and (flat := straightened(self.sampler, frame)):
+            bent = self._by_mass(flat, modes)
+            leg = self._best_from(bent, top=flat.chains_on(bent))
+            if leg and not self._score(leg)[0]:
+                return leg
+        return self._best_from(path, exact, frame.chains_on(path))
 
-        Chains that start from a reference take thousands of sweeps to find the mass that it is
-        too thin for. Until then they all agree, on too low a value.
-        """
-        path, draws = self._by_mass(frame, modes), frame.draws
-        if path.warp is not frame.path.warp:
-            draws = frame.path.to_model(draws)
-        return self._best_from(path, top=draws.state[-(draws.length // KEPT_SWEEPS) :])
+    def _at_witnesses(self, path: Path) -> Path:
+        """A lone component moved to them. In many dimensions, a mode can be far from the mass."""
+        assert path.reference is not None
+        if self.witnesses is None or len(path.reference.components) > 1:
+            return path
+        frame = Frame(path, self.sampler.evaluate(self.witnesses.state, path).usable())
+        start = balanced_gaussian(frame.draws.state.astype(float), frame.scores, dense=False)
+        return _fitted(frame, [start])[1]
 
     def _broad(self, modes: list[Mode], prior_draws: Particles) -> list[Gaussian]:
         """For a forest's unlisted peaks, which are like the listed ones, and for its floor."""
@@ -205,6 +215,11 @@ class ReferenceBuilder:
     def _best_from(
         self, path: Path, exact: Population | None = None, top: np.ndarray | None = None
     ) -> Leg | None:
+        """The best of a series of refits. Each one's top rung starts at any states in `top`.
+
+        Chains that start from a reference take thousands of sweeps to find the mass that it is
+        too thin for. Until then they all agree, on too low a value.
+        """
         best: Leg | None = None
         best_score, size = (True, math.inf), self.sampler.density.size
         grow, stalls = False, 0
@@ -255,9 +270,10 @@ class ReferenceBuilder:
         return leg
 
 
-def _is_promising(log_weights: np.ndarray) -> bool:
+def _is_promising(log_weights: np.ndarray, rungs: float = PROMISING_RUNGS) -> bool:
     """Whether a few rungs would span the gap, so that refitting is cheaper than a new frame."""
-    return bool(effective_share(log_weights / PROMISING_RUNGS) > STEP_SHARE)
+    met = np.isfinite(log_weights).any()
+    return bool(met and effective_share(log_weights / rungs) > STEP_SHARE)
 
 
 def _copies(path: Path, modes: list[Mode]) -> list[Mode]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,12 +27,13 @@ from jti.runtime.memory import USUAL_WIDTH, plan_batch, work_per_draw
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
-from jti.tempering.laying import retune, start_leg
+from jti.tempering.laying import retune, start_leg, useful_jumps
 from jti.tempering.leg import MAX_WATCHED, Leg, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import PRIOR_PATH, Sampler
 
 FIRST_SWEEPS = 16
+FIRST_JUMPS = 32  # sweeps; a shorter leg may fail its checks for no other reason than that
 COSTLY_WORK = 1e6  # of a draw; above it, sampling takes longer than another compilation
 MAX_REPAIRS = 3
 MAX_EXACT_PER_CHAIN_DRAW = 32
@@ -72,7 +73,7 @@ class Rounds:
         found = survey(
             sampler, self.model, PRIOR_DRAWS, effort, improper=bool(self.options.improper)
         )
-        if found.atlas:
+        if found.atlas and self.is_first:  # it tests the model, which attempts share
             check_sample_matches_log_prob(
                 sampler, found.draws.take(slice(PRIOR_DRAWS)), found.atlas.basis
             )
@@ -153,11 +154,13 @@ class Rounds:
             return leg.extend(self.sampler, sweeps)
         adaptable, uneven = not isinstance(ladder, np.ndarray), convergence.has_uneven_weights(leg)
         seen = estimate.base_variance - leg.unseen_variance / len(leg.base)
-        if uneven or seen > estimate.chain_variance / 4:
+        if uneven or seen > max(estimate.chain_variance, self.options.tolerance**2) / 4:
             leg.add_base(self.sampler, len(leg.base))
         gap = adaptable and (uneven or leg.rejection.max() > thresholds.MAX_REJECTION)
         divergent = convergence.has_divergences(leg)
         patience = (32 if gap or divergent else 128 + 16 * len(leg.betas)) * 2**leg.retunings
+        if leg.sweeps >= FIRST_JUMPS and self.attempt.atlas and self.attempt.atlas.optima:
+            leg = replace(leg, jumps=useful_jumps(self.sampler, leg))
         if leg.sweeps >= patience:
             fewest = 2 * len(leg.betas) if uneven else 1
             fresh = retune(self.sampler, leg, ladder, cautious=divergent, fewest=fewest)

@@ -20,7 +20,7 @@ from jti.support.trees import concatenate
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
 from jti.tempering.sweeps import blank_chunk
-from jti.tempering.trajectories import best_effort
+from jti.tempering.trials import best_effort
 from jti.tempering.walk import Walker
 
 # The spread of the draws times that of their scores, which is 1 for a Gaussian.
@@ -67,8 +67,8 @@ def _is_thin(frame: Frame) -> bool:
 
 def _more_draws(sampler: Sampler, frame: Frame) -> Particles:
     """By sweep and then chain."""
-    last = frame.draws.take(slice(-(frame.draws.length // KEPT_SWEEPS), None)).usable()
-    chains = last.take(np.arange(USUAL_CHAINS) % last.length)
+    last = frame.chains_on(frame.path)
+    chains = sampler.evaluate(last[np.arange(USUAL_CHAINS) % len(last)], frame.path)
     walker = Walker(sampler, frame.path, Population.from_host(sampler.devices, chains))
     walker.go_to(1.0)
     for _ in range(_TUNING_SWEEPS):

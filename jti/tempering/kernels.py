@@ -31,7 +31,7 @@ class Metric(NamedTuple):
 
 
 class Kick(NamedTuple):
-    """All the chance in one move of HMC."""
+    """All the chance in one move of HMC. At a step size of zero, the momentum is a jump."""
 
     momentum: jax.Array
     uniform: jax.Array
@@ -79,9 +79,11 @@ def _hamiltonian(
     # BlackJAX never looks inside `logdensity_grad`. Carrying each term's gradient there saves
     # evaluating the model again for the integrand, and again after every swap.
     def leapfrog(state: Tree, size: Array) -> Array:
-        size = size * metric.scale
+        jump, size = jnp.where(size == 0, state.momentum, 0), size * metric.scale
         momentum = state.momentum + size / 2 * state.logdensity_grad[0]
-        point = evaluate(plan, context, state.position + times(context.basis, size * momentum))
+        point = evaluate(
+            plan, context, state.position + jump + times(context.basis, size * momentum)
+        )
         force = score(point)
         return integrators.IntegratorState(
             point.state,

@@ -11,16 +11,18 @@ from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
 from jti.support.trees import take
 from jti.tempering import tuning
+from jti.tempering.jumps import Jumps
 from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, spread_evenly
 from jti.tempering.leg import Leg, empty_tally, restarted
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
 from jti.tempering.sweeps import as_chains
-from jti.tempering.trajectories import best_effort
+from jti.tempering.trials import best_effort, best_jumps
 from jti.tempering.walk import Rungs, Walker, walk
 
 TARGET_REJECTION = 0.5
+POOLED_DRAWS = 512
 # In one sweep of all its rungs. A longer ladder needs more sweeps, and cannot afford such moves.
 MOST_STEPS_PER_LADDER = 1024
 
@@ -104,17 +106,29 @@ def start_leg(
     return _lay(sampler, path, source, betas[1:], np.zeros(0)), source.draws[-1]
 
 
+def _top_walker(sampler: Sampler, leg: Leg) -> Walker:
+    """For trying moves at the top rung, whose draws are the ones that must mix."""
+    states = sampler.rng.choice(leg.tally.draws.state, min(USUAL_CHAINS, sampler.population))
+    chains = Population.from_host(sampler.devices, sampler.evaluate(states, leg.path))
+    walker = Walker(sampler, leg.path, chains)
+    walker.beta, walker.metric = 1.0, take(leg.metric, -1)
+    walker.step_size, walker.effort = float(leg.step_size[-1]), leg.effort
+    return walker
+
+
 def _best_reach(sampler: Sampler, leg: Leg) -> int:
-    """Measured at the top rung, whose draws are the ones that must mix."""
     most = MOST_STEPS_PER_LADDER // (len(leg.betas) * leg.num_steps // leg.effort)
     if sampler.plan.kernel != "hmc" or most < 2:
         return 1
-    states = leg.tally.draws.state
-    chains = sampler.evaluate(sampler.rng.choice(states, USUAL_CHAINS), leg.path)
-    walker = Walker(sampler, leg.path, Population.from_host(sampler.devices, chains))
-    walker.beta, walker.metric = 1.0, take(leg.metric, -1)
-    walker.step_size = float(leg.step_size[-1])
-    return best_effort(walker, most)
+    return best_effort(_top_walker(sampler, leg), most)
+
+
+def useful_jumps(sampler: Sampler, leg: Leg) -> Jumps | None:
+    """Between the leg's draws, if they would take its chains further than HMC does."""
+    if sampler.plan.kernel != "hmc":
+        return None
+    pool = sampler.rng.choice(leg.tally.draws.state, POOLED_DRAWS)
+    return best_jumps(_top_walker(sampler, leg), pool, leg.num_steps)
 
 
 def lengthened(sampler: Sampler, leg: Leg) -> Leg:
@@ -154,4 +168,4 @@ def retune(
         leg.caution + cautious,
         _best_reach(sampler, leg),
     )
-    return replace(fresh, unseen_variance=leg.unseen_variance)
+    return replace(fresh, unseen_variance=leg.unseen_variance, jumps=leg.jumps)

@@ -18,14 +18,16 @@ from jti.support.errors import Problem
 from jti.support.trees import concatenate
 from jti.tempering import tuning
 from jti.tempering.chunk import Chains, Record, Settings
+from jti.tempering.jumps import Jumps
 from jti.tempering.kernels import Metric
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.sweeps import Batch, Swept, in_ladders, sweep
+from jti.tempering.sweeps import Batch, Swept, in_ladders, jump, sweep
 from jti.tempering.walk import Rungs
 
 MAX_DRAWS = 4096
 CONTROLLED_SWEEPS = 256
+SWEEPS_BETWEEN_JUMPS = 8
 # The ladders whose draws are kept. More would leave too few sweeps of each to compare them by.
 MAX_WATCHED = USUAL_CHAINS
 
@@ -61,6 +63,7 @@ class Leg:
     caution: int = 0
     unseen_variance: float = 0.0  # of one exact draw, from mass that they may all have missed
     reach: int = 1  # the measured best factor on the usual length of a move
+    jumps: Jumps | None = None  # which take as many evaluations as the sweeps do
     # What follows from the draws, kept until there are more of them.
     problems: list[Problem] | None = field(default=None, init=False, repr=False)
     _in_model: tuple[Particles, Particles] | None = field(default=None, init=False, repr=False)
@@ -156,13 +159,18 @@ class Leg:
         longest = min(plan.sweeps, 2 * (plan.room // max(self.ladders_per_group, 2 * watched)))
         if not self.path.likelihood:
             longest = min(longest, 2 * min(len(self.betas), 4))
-        end = done + sweeps + sweeps % 2
+        if self.jumps:
+            longest = min(longest, SWEEPS_BETWEEN_JUMPS)
+        end, kept = done + sweeps + sweeps % 2, [tally.draws]
         try:
             while done < end:
                 length, spent = min(longest, end - done), sampler.budget.evaluations
+                if self.jumps:
+                    count = length * self.num_steps
+                    self.chains = jump(sampler, batch, self.chains, self.jumps, count)
                 _, records, totals = self._sweep(sampler, batch, length, watched)
                 values, control = self._series(sampler, records, length)
-                self._keep_draws(sampler, records, done, length)
+                kept = self._keep_draws(sampler, kept, records, done, length)
                 integrand.append(values)
                 if done < CONTROLLED_SWEEPS:
                     controls.append(control)
@@ -172,6 +180,7 @@ class Leg:
                 tally.evaluations += sampler.budget.evaluations - spent
                 done += length
         finally:
+            tally.draws = concatenate(kept)
             tally.integrand, tally.controls = (
                 np.ascontiguousarray(np.concatenate(parts, 1)) for parts in (integrand, controls)
             )
@@ -239,22 +248,25 @@ class Leg:
         return np.concatenate(split, 2, dtype=float).transpose(3, 1, 0, 2)
 
     def _keep_draws(
-        self, sampler: Sampler, records: Grouped[Record], done: int, length: int
-    ) -> None:
-        """Keeps every `thinning`-th sweep of the top rung, thinning further as the run grows."""
+        self,
+        sampler: Sampler,
+        kept: list[Particles],
+        records: Grouped[Record],
+        done: int,
+        length: int,
+    ) -> list[Particles]:
+        """Adds every `thinning`-th sweep of the top rung, thinning further as the run grows."""
         tally, devices = self.tally, sampler.devices
         wanted, each = (
             (done + np.arange(length)) % tally.thinning == 0,
             self.watched // devices.groups,
         )
         if not wanted.any():
-            return
+            return kept
         draws = records.select(lambda record: record.draws)
         if not self.path.reference:  # whose fit is all that needs gradients
-            tally.draws, draws = (
-                tally.draws.without_gradients(),
-                draws.select(Particles.without_gradients),
-            )
+            kept = [part.without_gradients() for part in kept]
+            draws = draws.select(Particles.without_gradients)
         groups = devices.gather(draws, length * each)
         rows = np.flatnonzero(wanted)[:, None] * each + np.arange(each)
         new = jax.tree.map(
@@ -263,10 +275,11 @@ class Leg:
             ),
             *groups,
         )
-        tally.draws = concatenate([tally.draws, new])
-        while (count := tally.draws.length) > max(MAX_DRAWS, self.watched):
-            tally.draws = tally.draws.take(np.arange(count) // self.watched % 2 == 0)
+        kept = [*kept, new]  # joined only at the end, since huge states take long to copy
+        while (count := sum(part.length for part in kept)) > max(MAX_DRAWS, self.watched):
+            kept = [concatenate(kept).take(np.arange(count) // self.watched % 2 == 0)]
             tally.thinning *= 2
+        return kept
 
 
 def empty_tally(sampler: Sampler, rungs: int, ladders: int) -> Tally:

@@ -24,6 +24,7 @@ from jti.tempering.chunk import (
     draw_noise,
     running_totals,
 )
+from jti.tempering.jumps import Jumps, draw_jumps
 from jti.tempering.kernels import Metric
 from jti.tempering.path import Path
 from jti.tempering.sampler import HEAVY_NUMBERS, PRIOR_PATH, Sampler, add_slices
@@ -90,11 +91,44 @@ def sweep(
     caution: np.ndarray | None = None,
 ) -> Swept:
     """Runs one chunk in every group. `caution` is a factor on the step, by group and slot."""
-    devices, path, width = sampler.devices, batch.path, len(batch.slots.top)
     sampler.budget.require()
+    noise = _noise(sampler, sampler.seeds_by_group(), sweeps, len(batch.slots.top), caution)
+    return _swept(sampler, batch, chains, noise, sweeps, watched)
+
+
+def jump(
+    sampler: Sampler, batch: Batch, chains: Grouped[Chains], jumps: Jumps, count: int
+) -> Grouped[Chains]:
+    """Offers each chain `count` jumps, at its own rung and with no swaps."""
+    plan, devices, own = (
+        sampler.plan,
+        sampler.devices,
+        np.arange(len(batch.slots.top), dtype=np.int32),
+    )
+    alone = batch.slots._replace(partners=devices.share(np.stack([own, own], 1)))
+    batch, shared = (
+        batch._replace(slots=alone, num_steps=1, ladders=0),
+        devices.share(sampler.floats(jumps)),
+    )
+    for done in range(0, count, plan.sweeps):
+        sampler.budget.require()
+        sweeps, shape = min(plan.sweeps, count - done), (plan.sweeps, len(own), plan.density.size)
+        noise = devices.arrange(draw_jumps, sampler.seeds_by_group(), shared, sweeps, shape=shape)
+        chains = _swept(sampler, batch, chains, noise, sweeps, 0).chains
+    return chains
+
+
+def _swept(
+    sampler: Sampler,
+    batch: Batch,
+    chains: Grouped[Chains],
+    noise: Grouped[Noise],
+    sweeps: int,
+    watched: int,
+) -> Swept:
+    devices, path, width = sampler.devices, batch.path, len(batch.slots.top)
     offered = batch.ladders * -(-sweeps // 2)
     offers = sampler.draw_in_groups(path, offered) if offered else sampler.blank(sampler.plan.room)
-    noise = _noise(sampler, sampler.seeds_by_group(), sweeps, width, caution)
     task, records = (CHUNK, path.likelihood), None
     for span in sampler.budget.slices(task, sweeps, weight=batch.num_steps * width):
         moved = sampler.run(

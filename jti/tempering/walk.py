@@ -16,11 +16,12 @@ from jti.support.errors import ModelError
 from jti.support.trees import take
 from jti.tempering import tuning
 from jti.tempering.chunk import Settings
+from jti.tempering.jumps import Jumps
 from jti.tempering.kernels import Metric
 from jti.tempering.ladder import MAX_RUNGS, next_beta
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
-from jti.tempering.sweeps import as_chains, side_by_side, sweep
+from jti.tempering.sweeps import as_chains, jump, side_by_side, sweep
 
 STEP_SHARE = 0.35
 # Exact draws are so cheap that a reference with this effective share needs no rung in between.
@@ -100,6 +101,18 @@ class Walker:
         if self.sampler.density.continuous:
             some = self.population.take(slice(tuning.METRIC_DRAWS)).on_host()
             self.metric = tuning.fit_metric(self.sampler, self.path, beta, some, self.metric)
+
+    def jump(self, jumps: Jumps, count: int) -> None:
+        """For no more than the sampler's population."""
+        sampler, beta, length = self.sampler, self.beta, self.population.length
+        groups, width = sampler.devices.groups, sampler.plan.width
+        settings = Settings(np.array(beta), self.path.weights(beta), np.zeros(()), self.metric)
+        batch = side_by_side(sampler, self.path, settings, 1, np.zeros(0))
+        chains = self.population.in_groups(even_rows(length, groups, width))
+        ends = jump(sampler, batch, as_chains(sampler, chains, width), jumps, count)
+        particles = ends.select(lambda chains: chains.particles)
+        everyone = Population.of(sampler.devices, particles, -(-length // groups))
+        self.population = everyone.take(slice(length))
 
     def move(self, sweeps: int = 1) -> None:
         sampler = self.sampler
