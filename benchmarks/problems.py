@@ -290,18 +290,43 @@ def period_search(seed, period, amplitude=2.0):
     return Problem(jti.Model(prior, _sinusoid_likelihood, (times, y)), truth, 1e-4)
 
 
-def _product_likelihood(x, noise):
-    return normal(3, x[0] * x[1], noise)
+def _many_factors_likelihood(x, noise):
+    return normal(5.0, x.prod(), noise)
 
 
-def ridge(noise):
-    """Only the product of two parameters is measured."""
-    truth = _log_integral(
-        lambda product: stats.norm.logpdf(3, product, noise) + np.log(np.log(36 / product) / 36),
-        3 - 10 * noise,
-        3 + 10 * noise,
-    )
-    return Problem(jti.Model(dist.Uniform(0, 6).expand([2]), _product_likelihood, (noise,)), truth)
+def product_sheet(size, noise):
+    """Only the product is measured. Minus the log of a uniform's product is a Gamma variable."""
+    products, step = np.linspace(5 - 10 * noise, 5 + 10 * noise, 2001, retstep=True)
+    log_density = stats.gamma.logpdf(np.log(10.0**size / products), size) - np.log(products)
+    truth = special.logsumexp(stats.norm.logpdf(5, products, noise) + log_density) + np.log(step)
+    prior = dist.Uniform(0.0, 10.0).expand([size])
+    return Problem(jti.Model(prior, _many_factors_likelihood, (noise,)), truth)
+
+
+def _ring_likelihood(x, noise):
+    return normal(2.0, jnp.linalg.norm(x), noise)
+
+
+def ring(size, noise):
+    radii, step = np.linspace(2 - 10 * noise, 2 + 10 * noise, 2001, retstep=True)
+    terms = stats.norm.logpdf(2, radii, noise) + stats.chi.logpdf(radii, size)
+    model = jti.Model(dist.Normal().expand([size]), _ring_likelihood, (noise,))
+    return Problem(model, special.logsumexp(terms) + np.log(step))
+
+
+def _banana_likelihood(x, rotation, noise):
+    along, across = (rotation @ x).reshape(2, -1)
+    return normal(1.0, along, 0.7).sum() + normal(along**2, across, noise).sum()
+
+
+def bananas(pairs, noise):
+    """Rosenbrock's valleys, turned so that no coordinate shows one."""
+    along, step = np.linspace(-8, 8, 4001, retstep=True)
+    terms = stats.norm.logpdf(1, along, 0.7) + stats.norm.logpdf(along, 0, 5)
+    terms += stats.norm.logpdf(along**2, 0, np.hypot(5, noise))
+    rotation = stats.special_ortho_group.rvs(2 * pairs, random_state=pairs)
+    model = jti.Model(dist.Normal(0, 5).expand([2 * pairs]), _banana_likelihood, (rotation, noise))
+    return Problem(model, pairs * (special.logsumexp(terms) + np.log(step)))
 
 
 def _two_ways_likelihood(x, centre, scale):

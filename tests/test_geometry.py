@@ -11,12 +11,14 @@ from scipy import integrate, special, stats
 import jti
 from benchmarks.hierarchies import random_hierarchy
 from benchmarks.problems import (
+    bananas,
     bimodal_product,
     bumps,
     cauchy_product,
     normal,
     period_search,
-    ridge,
+    product_sheet,
+    ring,
     shells,
     uneven_product,
 )
@@ -80,12 +82,31 @@ def test_more_modes_than_can_be_listed_and_other_shapes_far_from_gaussian(
     assert_right(jti.evidence(key, case.model), case.truth)
 
 
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=slow)])
+def test_a_thin_sheet_is_one_piece_of_mass_and_loses_none_of_it(size, assert_right):
+    """A reference that is too thin somewhere makes every run low, so their mean is tested too."""
+    case = product_sheet(size, 0.01)
+    results = [jti.evidence(jax.random.key(seed), case.model) for seed in range(3)]
+    for result in results:
+        assert_right(result, case.truth, within=0.05)
+        assert result.modes_found == 1
+    assert np.mean([result.log_evidence for result in results]) > case.truth - 0.025
+
+
 @slow
-def test_a_ridge_is_one_piece_of_mass(key, assert_right):
-    case = ridge(0.02)
-    result = jti.evidence(key, case.model)
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_turned_bananas_are_flattened_and_resume(precision, key, assert_right, tmp_path):
+    case, options = bananas(5, 0.07), {"precision": precision, "checkpoint": tmp_path / "run"}
+    result = jti.evidence(key, case.model, **options)
     assert_right(result, case.truth)
-    assert result.modes_found == 1
+    assert len(result.legs["reference"].betas) <= 3
+    assert_right(jti.evidence(key, case.model, tolerance=0.01, **options), case.truth, within=0.05)
+
+
+@slow
+def test_a_ring_that_no_bend_can_flatten(key, assert_right):
+    case = ring(10, 0.01)
+    assert_right(jti.evidence(key, case.model), case.truth)
 
 
 @pytest.mark.parametrize(("seed", "period"), [(2, 3.7), (3, 0.61), (4, 88.0)])

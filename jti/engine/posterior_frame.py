@@ -37,6 +37,7 @@ _GRACE = 2  # windows in which a lagging chain may yet find a mode of its own
 _QUORUM = 0.9
 _GAP = 3.0  # between clusters of chains, in the frame's units
 _STEADY_CHANCE = 1e-3
+_GOOD_MISFIT = 1.0  # such a reference needs one rung, whose swaps mix faster than a frame does
 _FITTED_DRAWS, _FITTED_NUMBERS = 2048, 2**21
 
 
@@ -91,6 +92,7 @@ def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
             kept.append(chains)
         draws, ahead = concatenate(kept), np.flatnonzero(~_lagging(chains))
         rows = count * np.arange(KEPT_SWEEPS)[:, None] + ahead
+        fits = path.warp and _misfit(sampler, path, draws.take(rows.ravel())) < _GOOD_MISFIT
         path, draws = fit_frame(sampler, path, draws, rows.ravel(), warped=window > 0)
         rows = rows[:, np.isfinite(draws.log_prior[rows]).all(0)]
         chains = draws.take(slice(-count, None))
@@ -99,9 +101,16 @@ def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
         scores = normal_scores(draws.state[rows])
         steady = chance_of_drift(scores).min() > _STEADY_CHANCE / sampler.density.size
         everyone = window >= _GRACE or len(ahead) > _QUORUM * count
-        if window > 0 and everyone and steady and r_hat(scores).max() < MAX_R_HAT:
+        if window > 0 and everyone and steady and (fits or r_hat(scores).max() < MAX_R_HAT):
             break
     return Frame(path, draws.take(rows.ravel()))
+
+
+def _misfit(sampler: Sampler, path: Path, draws: Particles) -> float:
+    """The scatter in nats of the draws' log density about a Gaussian's, in a path's coordinates."""
+    shape = fit_frame(sampler, path, draws, np.arange(draws.length), warped=False).path.basis
+    assert shape
+    return float(np.std(draws.log_posterior + shape.squared_distance(draws.state) / 2))
 
 
 def _lagging(chains: Particles) -> np.ndarray:

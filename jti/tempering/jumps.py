@@ -33,7 +33,7 @@ def draw_jumps(
     """A step size of zero tells the kernel to add the momentum to the state."""
     (room, width, size), xp, dtype = shape, arrays.xp, jumps.pool.dtype
     rng, made = arrays.generator(seed), (arrays.worth_making(sweeps, room), width)
-    first, second = jumps.pool[rng.integers(len(jumps.pool), size=(2, *made), dtype=np.int32)]
+    first, second = jumps.pool[(rng.random((2, *made)) * len(jumps.pool)).astype(np.int32)]
     kind, coordinate, shrink, accept = rng.random((4, *made))
     kind = (kind[..., None] > jumps.shares.cumsum()[:-1]).sum(-1, keepdims=True)
     one = (coordinate[..., None] > jumps.odds.cumsum()[:-1]).sum(-1, keepdims=True)
