@@ -17,6 +17,7 @@ from jti.support.errors import Problem
 from jti.tempering.leg import Leg
 
 _MOST_RANKED = 2**22  # numbers, which take about a second
+_SHORT_LEG = 32  # sweeps; in a longer one, a high R-hat may call for other remedies than length
 _FEW_ROUND_TRIPS = "too few round trips"
 
 
@@ -98,6 +99,12 @@ def sweeps_to_enough_round_trips(leg: Leg) -> int:
     return math.ceil(leg.sweeps * (1.1 / share - 1))
 
 
+def sweeps_to_try_next(leg: Leg) -> int:
+    """Twice as many, or four times if a short leg's R-hat shows that twice would fail too."""
+    excess = (leg.r_hat**2 - 1) / (thresholds.MAX_R_HAT**2 - 1)  # which falls as 1 / sweeps
+    return leg.sweeps * (4 if excess > 2 and leg.sweeps < _SHORT_LEG else 2)
+
+
 def has_divergences(leg: Leg) -> bool:
     allowed = thresholds.MAX_DIVERGENT_SHARE * leg.sweeps * leg.ladders
     return leg.tally.divergences > max(allowed, thresholds.MAX_HARMLESS_DIVERGENCES)
@@ -124,10 +131,11 @@ def mixing_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem
     series = columns.values.reshape(-1, leg.watched, columns.values.shape[1])
     scores = normal_scores(series[:: max(min(series.size // _MOST_RANKED, len(series) // 8), 1)])
     spread, chance = r_hat(scores), chance_of_drift(scores)
-    if spread.max() > thresholds.MAX_R_HAT:
+    leg.r_hat = float(spread.max())
+    if leg.r_hat > thresholds.MAX_R_HAT:
         detail = (
             f"On the {name} leg, {columns.name(int(spread.argmax()))} has an R-hat of "
-            f"{spread.max():.2f}."
+            f"{leg.r_hat:.2f}."
         )
         return [Problem("chains disagree", detail, REPARAMETERISE)]
     if chance.min() < thresholds.DRIFT_CHANCE / len(chance):

@@ -11,6 +11,7 @@ from jti.runtime.memory import USUAL_WIDTH
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.errors import ModelError
+from jti.support.trees import in_blocks
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
 from jti.tempering.walk import Walker
@@ -34,13 +35,7 @@ def check_sample_matches_log_prob(sampler: Sampler, draws: Particles, basis: Gau
     walker.move(sweeps=3)
     after = walker.population.on_host(gradients=False)
     columns = [np.column_stack([part.state, part.log_prior]) for part in (before, after)]
-    centre, scale = robust_scale(np.concatenate(columns))
-    old, new = (
-        np.tanh((part - centre) / np.maximum(scale, 1e-9 * (1 + np.abs(centre))))
-        for part in columns
-    )
-    changes = np.stack([new - old, new**2 - old**2])
-    drift = (np.abs(changes.sum(1)) / np.sqrt((changes**2).sum(1) + 1e-6)).max(0)
+    drift = in_blocks(_drift, np.concatenate(columns).T)
     if drift.max() > PRIOR_DRIFT:
         name = name_of_coordinate(sampler, before.state[0], int(np.argmax(drift[:-1])))
         raise ModelError(
@@ -48,3 +43,13 @@ def check_sample_matches_log_prob(sampler: Sampler, draws: Particles, basis: Gau
             f"{name} drift by {drift.max():.0f} standard errors under MCMC on log_prob. A missing "
             "Jacobian is a common cause, and so is a distribution that declares the wrong support."
         )
+
+
+def _drift(columns: np.ndarray) -> np.ndarray:
+    """In standard errors, from the first half of each row to the second, in either moment."""
+    centre, scale = robust_scale(columns.T)
+    old, new = np.split(
+        np.tanh((columns.T - centre) / np.maximum(scale, 1e-9 * (1 + np.abs(centre)))), 2
+    )
+    changes = np.stack([new - old, new**2 - old**2])
+    return (np.abs(changes.sum(1)) / np.sqrt((changes**2).sum(1) + 1e-6)).max(0)

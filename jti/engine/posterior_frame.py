@@ -13,7 +13,7 @@ import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from jti.checks.thresholds import MAX_R_HAT
-from jti.estimators.mixing import chance_of_drift, normal_scores, r_hat
+from jti.estimators.mixing import is_steady, normal_scores, r_hat
 from jti.references import warp_fitting
 from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
@@ -36,7 +36,6 @@ _WORTHWHILE_NATS, _WORTHWHILE_NATS_WITH_DRIVERS = 0.4, 0.1
 _GRACE = 2  # windows in which a lagging chain may yet find a mode of its own
 _QUORUM = 0.9
 _GAP = 3.0  # between clusters of chains, in the frame's units
-_STEADY_CHANCE = 1e-3
 _GOOD_MISFIT = 1.0  # such a reference needs one rung, whose swaps mix faster than a frame does
 _FITTED_DRAWS, _FITTED_NUMBERS = 2048, 2**21
 
@@ -99,7 +98,7 @@ def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
         if window >= _GRACE or not np.isfinite(chains.log_prior).all():
             chains = draws.take(np.resize(rows[-1], count))
         scores = normal_scores(draws.state[rows])
-        steady = chance_of_drift(scores).min() > _STEADY_CHANCE / sampler.density.size
+        steady = is_steady(scores)
         everyone = window >= _GRACE or len(ahead) > _QUORUM * count
         if window > 0 and everyone and steady and (fits or r_hat(scores).max() < MAX_R_HAT):
             break

@@ -18,7 +18,7 @@ from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud
 from jti.references.gaussian import Gaussian
 from jti.references.labels import labelling_at
 from jti.references.mixture import Mixture
-from jti.runtime.memory import USUAL_WIDTH
+from jti.runtime.memory import LARGE_SIZE, USUAL_WIDTH
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.trees import concatenate
@@ -35,7 +35,6 @@ MAX_SPLIT_SIZE = 40  # in more dimensions, halving a component gains too little
 MAX_RIDGE_PIECES = 4
 PROMISING_RUNGS = 4
 BEND_RUNGS_PER_SIZE = 0.5  # a bend takes longer to learn in more dimensions, so it must save more
-LARGE_SIZE = FIRST_DRAWS // 4
 GOOD_BARRIER, FAIR_BARRIER = 0.3, 1.5
 BROAD_ODDS = 0.4  # of each broad component, against all the listed peaks
 # Only a draw that falls on an unlisted peak can show it, so the draws' own scatter is too small.
@@ -112,13 +111,14 @@ class ReferenceBuilder:
         return self._best_from(path, exact, frame.chains_on(path))
 
     def _at_witnesses(self, path: Path) -> Path:
-        """A lone component moved to them. In many dimensions, a mode can be far from the mass."""
+        """A lone component fitted to them. In many dimensions, a mode can be far from the mass."""
         assert path.reference is not None
         if self.witnesses is None or len(path.reference.components) > 1:
             return path
-        frame = Frame(path, self.sampler.evaluate(self.witnesses.state, path).usable())
-        start = balanced_gaussian(frame.draws.state.astype(float), frame.scores, dense=False)
-        return _fitted(frame, [start])[1]
+        plain = replace(path, reference=None)
+        draws = self.sampler.evaluate(self.witnesses.state, plain).usable()
+        frame = fit_frame(self.sampler, plain, draws, np.arange(draws.length))
+        return _fitted(Frame(frame.path, frame.draws.usable()), [self.sampler.basis(frame.path)])[1]
 
     def _broad(self, modes: list[Mode], prior_draws: Particles) -> list[Gaussian]:
         """For a forest's unlisted peaks, which are like the listed ones, and for its floor."""

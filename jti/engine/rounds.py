@@ -137,7 +137,7 @@ class Rounds:
             self.attempt.legs[MASS] = leg
 
     def improve(self, name: str) -> None:
-        """Samples a leg again: for twice as long or, when that has been tried enough, retuned.
+        """Samples a leg again: for longer or, when that has been tried enough, retuned.
 
         Draws that failed a check may not be in equilibrium, so they become burn-in. A leg that
         passes every other check, and whose round trips have begun, simply goes on.
@@ -167,7 +167,7 @@ class Rounds:
             fresh.extend(self.sampler, leg.sweeps)
         else:
             fresh = restarted(self.sampler, leg)
-            fresh.extend(self.sampler, 2 * leg.sweeps)
+            fresh.extend(self.sampler, convergence.sweeps_to_try_next(leg))
         self.attempt.legs[name] = fresh
 
     def repair(self, missed: Particles) -> None:

@@ -82,7 +82,8 @@ def survey(
     atlas = None
     if sampler.density.continuous:
         atlas = begin_search(sampler, draws, effort, improper=improper)
-    sound = draws
+    sound = draws.without_gradients()
     if atlas and atlas.modes:
-        sound = concatenate([draws, sampler.evaluate(atlas.heaviest.shape.mean[np.newaxis])])
+        top = sampler.evaluate(atlas.heaviest.shape.mean[np.newaxis])
+        sound = concatenate([sound, top.without_gradients()])
     return Survey(draws, atlas, check_failures(sampler, model, raw, sound))

@@ -54,6 +54,8 @@ def climb_and_fit(
             continue
         if failures >= MAX_FAILED_FITS:
             break
+        if not atlas.dense and _is_on_a_slope(sampler, atlas, ends.take(index[None])):
+            continue
         if len(atlas.modes) >= 2 * atlas.capacity:
             lightest = min(atlas.modes, key=lambda mode: mode.log_mass)
             if heights[index] < lightest.height + 1:
@@ -80,14 +82,25 @@ def climb_and_fit(
     return found, ends
 
 
+def _cut_off(sampler: Sampler, mode: Mode, ends: Particles) -> np.ndarray:
+    """Which ends have a dip between them and the mode."""
+    chords = ends.state + _ALONG_CHORD * (mode.shape.mean - ends.state)
+    along = sampler.evaluate(chords.reshape(-1, chords.shape[-1])).log_posterior
+    return along.reshape(len(chords), -1).min(0) < np.minimum(ends.log_posterior, mode.height) - 0.5
+
+
+def _is_on_a_slope(sampler: Sampler, atlas: Atlas, end: Particles) -> bool:
+    """Of a known mode. A diagonal fit would crawl a little way up it, and call that a new mode."""
+    higher = (mode for mode in atlas.modes if mode.height > end.log_posterior[0])
+    return any(not _cut_off(sampler, mode, end)[0] for mode in higher)
+
+
 def _note_optima(sampler: Sampler, atlas: Atlas, ends: Particles) -> None:
     """Records the ends that a dip cuts off from the heaviest mode."""
     top = atlas.heaviest
     ends = ends.take(~top.covers(ends.state, ends.log_posterior))
     if ends.length == 0:
         return
-    chords = ends.state + _ALONG_CHORD * (top.shape.mean - ends.state)
-    along = sampler.evaluate(chords.reshape(-1, len(atlas.scale))).log_posterior
-    apart = along.reshape(len(chords), -1).min(0) < np.minimum(ends.log_posterior, top.height) - 0.5
+    apart = _cut_off(sampler, top, ends)
     for level, state in zip(ends.log_likelihood[apart], ends.state[apart]):
         atlas.add_optimum(float(level), state.astype(float))

@@ -72,7 +72,7 @@ def widen_search(
 
     A second mode is a sign of more, and earns more rounds.
     """
-    pool = prior_draws.state[np.isfinite(prior_draws.state).all(1)]
+    pool = _finite(prior_draws.state)
     if anneal_until_recaptured(sampler, atlas, pool, effort):
         return
     optima = len(atlas.optima)
@@ -94,11 +94,15 @@ def widen_search(
         barren = barren + 1 if atlas.pieces <= known else 0
         if barren >= (1 if len(atlas.modes) == 1 else BARREN_SEARCHES):
             break
-        pool = sampler.draw_prior_states(len(prior_draws.state))
-        pool = pool[np.isfinite(pool).all(1)]
+        pool = _finite(sampler.draw_prior_states(len(prior_draws.state)))
         blind = pool[: max(each, 2 * known)]
     if len(atlas.optima) > optima:
         anneal_until_recaptured(sampler, atlas, pool, effort)
+
+
+def _finite(states: np.ndarray) -> np.ndarray:
+    finite = np.isfinite(states).all(1)
+    return states if finite.all() else states[finite]
 
 
 def _climbs(effort: float) -> int:

@@ -151,7 +151,7 @@ def surprising_points(
     packed = sampler.packed(
         [mode.shape for mode in modes], [mode.height for mode in modes], atlas.basis
     )
-    pool = np.resize(prior_states, (_pool_size(len(atlas.scale)), len(atlas.scale)))
+    pool = prior_states[np.arange(_pool_size(len(atlas.scale))) % len(prior_states)]
     centre = np.median(pool, 0)
     lanes, pulls = lay_lanes(rng, count, len(pool))
     anchors = rng.choice([mode.shape.mean for mode in modes], count)

@@ -10,6 +10,7 @@ import numpy as np
 from jti.references.bend import Bend
 from jti.references.gaussian import times
 from jti.references.seams import Seams
+from jti.support.trees import in_blocks
 
 _MAX_LOG_PRECISION = 120.0  # keeps the far tail of a reference finite in single precision
 _MAX_LOG_RATIO = 40.0  # beyond which the smaller of two pulls is lost in rounding
@@ -88,6 +89,9 @@ class Warp(NamedTuple):
 
     def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The warped coordinates, and the log Jacobian of `forward` there."""
+        return in_blocks(self._inverse, state)
+
+    def _inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         with np.errstate(over="ignore", invalid="ignore"):  # a vague prior's draws can overflow
             state, turning = self.seams.inverse(state) if self.seams else (state, 0)
             # A driver with a gain is neither rotated nor multiplied, so it can be read off first.

@@ -321,8 +321,12 @@ def _hubs(hessian: np.ndarray, changes: np.ndarray) -> np.ndarray:
 
 
 def _identity(size: int, drivers: int) -> Conditionals:
-    """With room for 8, 64 or 512 drivers, so that few warps need a new compilation."""
-    room = 8 ** max(math.ceil(math.log(max(drivers, 1), 8)), 1)
+    """With room for 8, 64 or 512 drivers, so that few warps need a new compilation.
+
+    With many coordinates, an empty row costs more than a compilation does.
+    """
+    step = 8 if size <= MAX_ROTATED else 2
+    room = step ** max(math.ceil(math.log(max(drivers, 1), step)), 1)
     offsets = np.zeros((5, size))
     offsets[:2] = -math.log(2)
     return Conditionals(np.zeros(room, np.int32), np.zeros((room, 5, size)), offsets)

@@ -30,6 +30,7 @@ COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
 FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
 CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
+LARGE_SIZE = 256  # parameters, beyond which a thousand draws show too little of their correlations
 HUGE_SIZE = 2048  # parameters, beyond which moving states costs as much as evaluating them
 CACHED_NUMBERS = 2**15  # in a block's states; a step passes over them a dozen times
 OWN_KERNEL_BLOCK_BYTES = 2**28  # such a kernel may vectorise over chains, and needs many

@@ -66,7 +66,8 @@ class Particles(NamedTuple):
 
     def usable(self) -> Particles:
         """Those of some prior density and likelihood, once `cleaned`."""
-        return self.take(np.isfinite(self.log_prior))
+        finite = np.isfinite(self.log_prior)
+        return self if finite.all() else self.take(finite)
 
     def without_gradients(self) -> Particles:
         return self._replace(gradients=None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ import numpy as np
 Tree: TypeAlias = Any  # any nesting of containers round arrays, which Python's types cannot say
 Array: TypeAlias = jax.Array | np.ndarray  # the same code often runs on the host and on a device
 _Batch = TypeVar("_Batch")
+_BLOCK_NUMBERS = 2**17
 
 
 def concatenate(batches: Sequence[_Batch]) -> _Batch:
@@ -21,6 +22,13 @@ def concatenate(batches: Sequence[_Batch]) -> _Batch:
 
 def take(batch: _Batch, rows: Tree) -> _Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
+
+
+def in_blocks(function: Callable[[np.ndarray], _Batch], rows: np.ndarray) -> _Batch:
+    """For work that is done row by row. Huge temporaries take longer to allocate than to fill."""
+    if rows.ndim < 2 or (blocks := min(rows.size // _BLOCK_NUMBERS, len(rows))) < 2:
+        return function(rows)
+    return concatenate([function(block) for block in np.array_split(rows, blocks)])
 
 
 def length(batch: Tree) -> int:

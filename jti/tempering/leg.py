@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 
 from jti.estimators.guarded import Estimate, estimate
 from jti.references.labels import shuffled
 from jti.runtime.devices import Grouped, together
+from jti.runtime.memory import HUGE_SIZE
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
@@ -26,6 +26,7 @@ from jti.tempering.sweeps import Batch, Swept, in_ladders, jump, sweep
 from jti.tempering.walk import Rungs
 
 MAX_DRAWS = 4096
+MAX_HUGE_DRAWS = 2048  # still 8 to 16 sweeps of every watched ladder, in half the memory
 CONTROLLED_SWEEPS = 256
 SWEEPS_BETWEEN_JUMPS = 8
 # The ladders whose draws are kept. More would leave too few sweeps of each to compare them by.
@@ -66,6 +67,7 @@ class Leg:
     jumps: Jumps | None = None  # which take as many evaluations as the sweeps do
     # What follows from the draws, kept until there are more of them.
     problems: list[Problem] | None = field(default=None, init=False, repr=False)
+    r_hat: float = field(default=1.0, init=False, repr=False)  # the worst, as `problems` found it
     _in_model: tuple[Particles, Particles] | None = field(default=None, init=False, repr=False)
     _estimates: dict[bool, Estimate] = field(default_factory=dict, init=False, repr=False)
 
@@ -161,7 +163,9 @@ class Leg:
             longest = min(longest, 2 * min(len(self.betas), 4))
         if self.jumps:
             longest = min(longest, SWEEPS_BETWEEN_JUMPS)
-        end, kept = done + sweeps + sweeps % 2, [tally.draws]
+        end = done + sweeps + sweeps % 2
+        self._make_room(sampler, end)
+        kept = [tally.draws]
         try:
             while done < end:
                 length, spent = min(longest, end - done), sampler.budget.evaluations
@@ -170,7 +174,7 @@ class Leg:
                     self.chains = jump(sampler, batch, self.chains, self.jumps, count)
                 _, records, totals = self._sweep(sampler, batch, length, watched)
                 values, control = self._series(sampler, records, length)
-                kept = self._keep_draws(sampler, kept, records, done, length)
+                kept += self._draws_to_keep(sampler, records, done, length)
                 integrand.append(values)
                 if done < CONTROLLED_SWEEPS:
                     controls.append(control)
@@ -247,39 +251,31 @@ class Leg:
         split = [part[:, : math.prod(shape)].reshape(sweeps, *shape, 2) for part in groups]
         return np.concatenate(split, 2, dtype=float).transpose(3, 1, 0, 2)
 
-    def _keep_draws(
-        self,
-        sampler: Sampler,
-        kept: list[Particles],
-        records: Grouped[Record],
-        done: int,
-        length: int,
-    ) -> list[Particles]:
-        """Adds every `thinning`-th sweep of the top rung, thinning further as the run grows."""
-        tally, devices = self.tally, sampler.devices
-        wanted, each = (
-            (done + np.arange(length)) % tally.thinning == 0,
-            self.watched // devices.groups,
-        )
-        if not wanted.any():
-            return kept
-        draws = records.select(lambda record: record.draws)
-        if not self.path.reference:  # whose fit is all that needs gradients
-            kept = [part.without_gradients() for part in kept]
-            draws = draws.select(Particles.without_gradients)
-        groups = devices.gather(draws, length * each)
-        rows = np.flatnonzero(wanted)[:, None] * each + np.arange(each)
-        new = jax.tree.map(
-            lambda *leaves: np.concatenate([leaf[rows] for leaf in leaves], 1).reshape(
-                -1, *leaves[0].shape[1:]
-            ),
-            *groups,
-        )
-        kept = [*kept, new]  # joined only at the end, since huge states take long to copy
-        while (count := sum(part.length for part in kept)) > max(MAX_DRAWS, self.watched):
-            kept = [concatenate(kept).take(np.arange(count) // self.watched % 2 == 0)]
+    def _make_room(self, sampler: Sampler, sweeps: int) -> None:
+        """Thins the kept draws until those of so many sweeps would fit."""
+        tally, huge = self.tally, sampler.density.size > HUGE_SIZE
+        most = max(MAX_HUGE_DRAWS if huge else MAX_DRAWS, self.watched)
+        while -(-sweeps // tally.thinning) * self.watched > most:
+            tally.draws = tally.draws.take(np.arange(tally.draws.length) // self.watched % 2 == 0)
             tally.thinning *= 2
-        return kept
+        if not self.path.reference:  # whose fit is all that needs gradients
+            tally.draws = tally.draws.without_gradients()
+
+    def _draws_to_keep(
+        self, sampler: Sampler, records: Grouped[Record], done: int, length: int
+    ) -> list[Particles]:
+        """The top rung's, from every `thinning`-th sweep, by sweep and then group."""
+        each = self.watched // sampler.devices.groups
+        wanted = np.flatnonzero((done + np.arange(length)) % self.tally.thinning == 0)
+        if len(wanted) == 0:
+            return []
+        draws = records.select(lambda record: record.draws)
+        if not self.path.reference:
+            draws = draws.select(Particles.without_gradients)
+        rows = (each * wanted[:, None] + np.arange(each)).ravel()
+        groups = [group.take(rows) for group in sampler.devices.gather(draws, length * each)]
+        starts = range(0, len(rows), each)
+        return [group.take(slice(start, start + each)) for start in starts for group in groups]
 
 
 def empty_tally(sampler: Sampler, rungs: int, ladders: int) -> Tally:

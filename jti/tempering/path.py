@@ -11,6 +11,7 @@ from jti.references.labels import Labelling
 from jti.references.mixture import Mixture
 from jti.references.warp import Warp
 from jti.runtime.particles import Particles
+from jti.support.trees import in_blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ class Path:
     def to_model(self, particles: Particles) -> Particles:
         """States and terms in the model's own coordinates."""
         states, log_jacobian = (
-            self.warp.forward(particles.state) if self.warp else (particles.state, 0)
+            in_blocks(self.warp.forward, particles.state) if self.warp else (particles.state, 0)
         )
         return _moved(particles, states, -log_jacobian - self._log_weight(states))
 

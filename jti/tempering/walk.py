@@ -11,7 +11,10 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jti.estimators.mixing import is_steady, normal_scores
+from jti.runtime.memory import LARGE_SIZE
 from jti.runtime.population import Population, even_rows
+from jti.support.budgets import USUAL_CHAINS
 from jti.support.errors import ModelError
 from jti.support.trees import take
 from jti.tempering import tuning
@@ -27,6 +30,8 @@ STEP_SHARE = 0.35
 # Exact draws are so cheap that a reference with this effective share needs no rung in between.
 DIRECT_SHARE = 0.04
 MAX_MOVES = 4
+MAX_CATCH_UPS, CATCH_UP_SWEEPS = 24, 4
+NEAR_THE_END = 0.98  # where they catch up, so that the last resampling can drop any that cannot
 LONGEST_STEP = 0.9  # in a rung's own scales; a longer one would step over its shape
 
 
@@ -154,10 +159,29 @@ def _still_remembers(before: np.ndarray, after: np.ndarray) -> bool:
     return bool(np.min(np.corrcoef(ranks)) > 0.5)
 
 
+def _catch_up(walker: Walker) -> None:
+    """Moves a large model's chains until no coordinate drifts.
+
+    A scale that thousands of others depend on can lag far behind while the likelihood mixes well.
+    """
+
+    def states() -> np.ndarray:
+        return walker.population.take(slice(USUAL_CHAINS)).on_host(gradients=False).state
+
+    for _ in range(MAX_CATCH_UPS):
+        before = states()
+        walker.go_to(walker.beta)
+        walker.move(CATCH_UP_SWEEPS)
+        if is_steady(normal_scores(np.stack([before, states()]))):
+            break
+
+
 def walk(sampler: Sampler, path: Path, exact: Population) -> Rungs:
     """Walks from exact draws at β = 0 to β = 1."""
     walker = Walker(sampler, path, exact)
     stages: list[tuple[float, float, Metric | None, Population]] = []
+    large = sampler.plan.uses_gradients and sampler.density.size > LARGE_SIZE
+    may_lag = large and path.reference is None
     while walker.beta < 1:
         if len(stages) >= 4 * MAX_RUNGS:
             raise ModelError(
@@ -167,6 +191,8 @@ def walk(sampler: Sampler, path: Path, exact: Population) -> Rungs:
         integrand = path.integrand(walker.population.terms)
         final_share = DIRECT_SHARE if path.reference and walker.beta == 0 else STEP_SHARE
         beta = next_beta(walker.beta, integrand, STEP_SHARE, final_share)
+        if pausing := may_lag and 0 < walker.beta < NEAR_THE_END <= beta:
+            beta = NEAR_THE_END
         walker.resample((beta - walker.beta) * integrand)
         walker.go_to(beta)
         before = path.integrand(walker.population.terms)
@@ -174,6 +200,8 @@ def walk(sampler: Sampler, path: Path, exact: Population) -> Rungs:
             walker.move()
             if not _still_remembers(before, path.integrand(walker.population.terms)):
                 break
+        if pausing:
+            _catch_up(walker)
         # The longer the ladder, the fewer chains each rung will have.
         count = len(before) if beta == 1 else max(2 * len(before) // (len(stages) + 2), 4)
         kept = walker.population.take(slice(count)).compacted()
