@@ -401,8 +401,8 @@ def _with_margins(states: np.ndarray, basis: Gaussian, conditionals: Conditional
     if len(basis.mean) > MAX_ROTATED:
         return _warp(None, conditionals, basis)
     white = basis.whiten(states)
-    location, log_scale, _ = conditionals(white)
-    return _warp(_fit_margins((white - location) * np.exp(-log_scale)), conditionals, basis)
+    location, scale, _ = conditionals(white)
+    return _warp(_fit_margins((white - location) / scale), conditionals, basis)
 
 
 def _fit_margins(values: np.ndarray) -> Margins:
@@ -411,8 +411,8 @@ def _fit_margins(values: np.ndarray) -> Margins:
     weights = special.softmax(-(normal**2) / 2)
     quantiles = np.quantile(np.sort(values.T), special.ndtr(normal), 1)
     skews, powers = np.array([(0.0, 1.0), *itertools.product(_SKEWS, _POWERS)]).T
-    bent, log_slopes = Margins._make([0.0, 1.0, skews[:, None], powers[:, None]]).forward(normal)
-    root = (np.sqrt(weights) * np.exp(-log_slopes))[..., None]
+    bent, slopes = Margins._make([0.0, 1.0, skews[:, None], powers[:, None]]).forward(normal)
+    root = (np.sqrt(weights) / slopes)[..., None]
     design, targets = np.dstack([root, root * bent[..., None]]), root * quantiles
     fitted = np.linalg.pinv(design) @ targets
     shift, scale = fitted[:, 0], np.where(fitted[:, 1] > 0, fitted[:, 1], 1.0)

@@ -137,9 +137,9 @@ def evaluate_raw(plan: Plan, context: Context, state: Tree) -> Particles:
     likelihood = jax.lax.cond(
         context.with_likelihood, lambda: term(density.log_likelihood), lambda: nothing
     )
-    if context.warp:
-        prior = prior[0] + log_jacobian, *pull_back((prior[1], jnp.ones_like(log_jacobian)))
-        likelihood = likelihood[0], *pull_back((likelihood[1], jnp.zeros_like(log_jacobian)))
+    if context.warp:  # every warped rung weighs the two terms alike, so one gradient serves
+        [both] = pull_back((prior[1] + likelihood[1], jnp.ones_like(log_jacobian)))
+        prior, likelihood = (prior[0] + log_jacobian, both), (likelihood[0], nothing[1])
     reference = nothing
     if density.untransformed_prior:
         reference = term(density.log_prior_of_values)
