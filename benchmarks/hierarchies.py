@@ -114,9 +114,9 @@ def radon():
     return Problem(jti.from_numpyro(model, y, designs[0].argmax(1)), truth, 1e-3)
 
 
-def many_groups(groups, centred=True):
+def many_groups(groups, centred=True, true_spread=1.0):
     """One observation of known noise in each group, so only the spread needs a quadrature."""
-    y = 1 + np.random.default_rng(groups).normal(0, 2**0.5, groups)
+    y = 1 + np.random.default_rng(groups).normal(0, np.hypot(1, true_spread), groups)
 
     def model(y):
         mean, spread = (

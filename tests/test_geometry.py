@@ -9,7 +9,7 @@ from jax.experimental.ode import odeint
 from scipy import integrate, special, stats
 
 import jti
-from benchmarks.hierarchies import random_hierarchy
+from benchmarks.hierarchies import many_groups, random_hierarchy
 from benchmarks.problems import (
     bananas,
     bimodal_product,
@@ -30,6 +30,15 @@ slow = pytest.mark.slow
 def test_hierarchies_centred_or_not(seed, key, assert_right):
     case = random_hierarchy(seed)
     assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
+
+
+@pytest.mark.parametrize(("groups", "centred"), [(900, False), pytest.param(400, True, marks=slow)])
+def test_many_groups_need_no_matrix_and_few_rungs(groups, centred, key, assert_right):
+    case = many_groups(groups, centred)
+    result = jti.evidence(key, case.model, max_evaluations=2e6 if centred else 4e5)
+    assert_right(result, case.truth)
+    assert result.modes_found <= 1
+    assert len(result.legs["reference"].betas) <= 3
 
 
 def test_a_run_is_never_reliable_and_wrong_wherever_the_budget_ends(key, assert_right):

@@ -6,7 +6,13 @@ import math
 
 import numpy as np
 
-from jti.checks.thresholds import ABOVE_BULK, ABOVE_LARGEST, NEGLIGIBLE, UNREACHED_SHARE
+from jti.checks.thresholds import (
+    ABOVE_BULK,
+    ABOVE_LARGEST,
+    HOPELESS_MISFIT,
+    NEGLIGIBLE,
+    UNREACHED_SHARE,
+)
 from jti.modes.atlas import Mode
 from jti.runtime.particles import Particles
 from jti.tempering.leg import Leg
@@ -51,3 +57,9 @@ def unreached(modes: list[Mode], draws: Particles, log_total: float) -> list[Mod
         and mode.log_mass > log_total + math.log(UNREACHED_SHARE)
         and highest < mode.height - len(mode.shape.mean) / 2 - 1
     ]
+
+
+def fits_hopelessly(mode: Mode, draws: Particles) -> bool:
+    """Whether posterior draws show that the mass is nothing like a mode's Laplace fit."""
+    misfit = draws.log_posterior + mode.shape.squared_distance(draws.state) / 2
+    return bool(np.subtract(*np.quantile(misfit, [0.84, 0.16])) / 2 > HOPELESS_MISFIT)

@@ -39,6 +39,7 @@ UNREACHED_SHARE = math.exp(-4)  # the most that a mode may hold if no chain come
 
 # Trouble, which brings an independent replicate.
 MAX_PLAIN_BARRIER = 1.5  # a reference that makes under two swaps in five is a poor fit
+HOPELESS_MISFIT = 10.0  # the scatter in nats about a Laplace fit that no refitting will mend
 MAX_PLAIN_RUNGS = 8  # a prior leg that leads over more has room for a transition
 MAX_REPLICATES = 6  # if so many have disagreed, one that agrees is luck
 RECAPTURES = 3  # chains of a fresh search that must end in the heaviest mode

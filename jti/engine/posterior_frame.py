@@ -18,6 +18,7 @@ from jti.references import warp_fitting
 from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
 from jti.references.seams import fit_seams
+from jti.runtime.memory import LARGE_SIZE
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
@@ -195,8 +196,10 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
         )
         draws = sampler.evaluate(seams.inverse(states)[0], plain)
         some = sound(draws)
+    size, diagonal = states.shape[1], sampler.basis(path).factor.ndim == 1
+    light = size > (LARGE_SIZE if diagonal else warp_fitting.MAX_ROTATED)
     warp, gain, driven = warp_fitting.fit_warp(
-        some.state.astype(float), some.model_gradients, gradients_at, sampler.rng
+        some.state.astype(float), some.model_gradients, gradients_at, sampler.rng, light=light
     )
     if gain <= (_WORTHWHILE_NATS_WITH_DRIVERS if driven else _WORTHWHILE_NATS):
         return Frame(plain, draws)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from jti.checks.agreement import stranded
+from jti.checks.agreement import fits_hopelessly, stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.engine.straightening import straightened
@@ -72,7 +72,8 @@ class ReferenceBuilder:
             path = replace(plain, reference=_mixture_at(copies, broad))
             exact = self.sampler.draw_base(path, FIRST_DRAWS)
             log_weights = path.integrand(exact.terms)
-            if _is_promising(log_weights) or (large and self.atlas.dense):
+            far = large and self.witnesses and fits_hopelessly(self.atlas.heaviest, self.witnesses)
+            if _is_promising(log_weights) or (large and self.atlas.dense and not far):
                 at_modes = self._best_from(path, exact)
             elif large:
                 at_modes = self._best_from(self._at_witnesses(path))

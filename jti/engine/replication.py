@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from jti.checks import problems, thresholds
+from jti.checks.agreement import fits_hopelessly
 from jti.engine.overlap import can_overlap, overlapped
 from jti.engine.rounds import Rounds
 from jti.engine.state import INHERITED, PRIOR, REFERENCE, Attempt, State
@@ -26,7 +27,6 @@ from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 
 COMPARED_DRAWS = 1024
-HOPELESS_MISFIT = 10.0  # the scatter in nats about a Laplace fit that no refitting will mend
 
 
 def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
@@ -81,8 +81,7 @@ def _foresees_trouble(state: State, leader: Rounds) -> bool:
         return True
     if witnesses is None or REFERENCE in state.leader.legs:
         return False
-    misfit = witnesses.log_posterior + atlas.heaviest.shape.squared_distance(witnesses.state) / 2
-    return bool(np.subtract(*np.quantile(misfit, [0.84, 0.16])) / 2 > HOPELESS_MISFIT)
+    return fits_hopelessly(atlas.heaviest, witnesses)
 
 
 def _work_on_both(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:

@@ -9,6 +9,7 @@ from jti.modes.atlas import Atlas, Mode
 from jti.modes.climb import climb_from
 from jti.modes.laplace import fit_mode, needs_dense_basis
 from jti.references.gaussian import Gaussian
+from jti.runtime.memory import LARGE_SIZE
 from jti.runtime.particles import Particles
 from jti.tempering.sampler import Sampler
 
@@ -47,14 +48,14 @@ def climb_and_fit(
     for known in atlas.modes:
         pending &= ~known.covers(ends.state, heights)
     found: list[Mode] = []
-    failures = 0
+    failures, wary = 0, not atlas.dense or len(atlas.scale) > LARGE_SIZE
     for index in np.argsort(-heights):
         most_mass = ends.log_likelihood[index] + atlas.log_prior_mass
         if not pending[index] or most_mass < atlas.sure_log_mass - NEGLIGIBLE:
             continue
         if failures >= MAX_FAILED_FITS:
             break
-        if not atlas.dense and _is_on_a_slope(sampler, atlas, ends.take(index[None])):
+        if wary and _is_on_a_slope(sampler, atlas, ends.take(index[None])):
             continue
         if len(atlas.modes) >= 2 * atlas.capacity:
             lightest = min(atlas.modes, key=lambda mode: mode.log_mass)
@@ -90,7 +91,11 @@ def _cut_off(sampler: Sampler, mode: Mode, ends: Particles) -> np.ndarray:
 
 
 def _is_on_a_slope(sampler: Sampler, atlas: Atlas, end: Particles) -> bool:
-    """Of a known mode. A diagonal fit would crawl a little way up it, and call that a new mode."""
+    """Of a known mode.
+
+    A diagonal fit would crawl a little way up it and call that a new mode, and a large dense one
+    would take seconds to find the old.
+    """
     higher = (mode for mode in atlas.modes if mode.height > end.log_posterior[0])
     return any(not _cut_off(sampler, mode, end)[0] for mode in higher)
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian, times
-from jti.runtime.memory import USUAL_WIDTH
+from jti.runtime.memory import LARGE_SIZE, USUAL_WIDTH
 from jti.runtime.particles import Particles
 from jti.tempering.sampler import Sampler
 
@@ -17,6 +17,8 @@ MAX_NEWTON_STEPS = 12
 # Two standard deviations out, a Gaussian falls 2 nats. One that falls this far both ways has left
 # a ridge along its tangent.
 CURVED_FALL = 30.0
+_COUPLED = 0.5  # about the sum of all squared partial correlations
+_MOST_HUBS = 6  # as many as a light warp can take, beside two scales
 _SETTLED_GAIN = 1e-4
 _ROUGH_GAIN = 0.05  # a diagonal Newton step never gets closer
 _PROBE = 0.1  # finite differences span this many standard deviations
@@ -44,18 +46,31 @@ def _differences(sampler: Sampler, shape: Gaussian, probes: np.ndarray) -> np.nd
     return differences(sampler.evaluate, shape.mean, shape.factor, probes)
 
 
-def _diagonal_products(sampler: Sampler, shape: Gaussian) -> np.ndarray:
+def _diagonal_products(sampler: Sampler, shape: Gaussian, held: Sequence[int] = ()) -> np.ndarray:
     """Rows whose mean is the Hessian's diagonal, and whose scatter comes from the rest of it."""
     probes = sampler.rng.choice([-1.0, 1.0], (32, len(shape.mean)))
+    probes[:, list(held)] = 0
     return _differences(sampler, shape, probes).sum(0) * probes
 
 
 def needs_dense_basis(sampler: Sampler, point: np.ndarray, scale: np.ndarray) -> bool:
-    """Whether the curvature at a point shows correlations that a matrix could afford to remove."""
+    """Whether the curvature at a point shows correlations that a matrix could afford to remove.
+
+    A large model needs none for those that run through a few hubs, which a light warp removes.
+    """
     if len(point) > MAX_DENSE:
         return False
-    products = _diagonal_products(sampler, Gaussian(point, scale / 100))
-    return bool((products.var(0) / np.maximum((products**2).mean(0), 1e-300)).sum() > 0.5)
+    shape, hubs = Gaussian(point, scale / 100), list[int]()
+    while True:
+        products = _diagonal_products(sampler, shape, hubs)
+        couplings = products.var(0) / np.maximum((products**2).mean(0), 1e-300)
+        if not couplings.sum() > _COUPLED:
+            return False
+        # A few coordinates that are coupled only to each other are no hubs.
+        among_few = not hubs and np.sort(couplings)[:-_MOST_HUBS].sum() < _COUPLED
+        if len(point) <= LARGE_SIZE or among_few or len(hubs) == _MOST_HUBS:
+            return True
+        hubs.append(int(products.var(0).argmax()))
 
 
 def fit_mode(sampler: Sampler, atlas: Atlas, point: np.ndarray) -> Mode | None:

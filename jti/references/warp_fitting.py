@@ -24,6 +24,7 @@ Gradients = Callable[[np.ndarray], np.ndarray]
 # A rotation costs a matrix product for each gradient, and bent margins several times a cheap
 # model. With more coordinates a warp has neither, and its scales are known too well to need them.
 MAX_ROTATED = 1024
+_ROOMY_SIZE = 64
 _SCREENED = 256  # of more coordinates, so many are asked what drives them
 _CANDIDATES = 32
 _SHARED_DRIVERS = 8
@@ -60,29 +61,34 @@ class _Sample:
 
 
 def fit_warp(
-    states: np.ndarray, gradients: np.ndarray, gradients_at: Gradients, rng: np.random.Generator
+    states: np.ndarray,
+    gradients: np.ndarray,
+    gradients_at: Gradients,
+    rng: np.random.Generator,
+    *,
+    light: bool = False,
 ) -> tuple[Warp, float, bool]:
-    """The best warp found, the nats that it gains over a Gaussian, and whether it has drivers."""
+    """The best warp found, the nats that it gains over a Gaussian, and whether it has drivers.
+
+    A `light` one has no rotation.
+    """
     sample, size = _Sample(states, gradients, gradients_at, rng), states.shape[1]
     axes = _axes(states)
     white, curvatures = axes.whiten(states), sample.curvatures(axes.factor, np.ones(size))
-    kept = _screened(white, curvatures, rng) if size > MAX_ROTATED else np.arange(size)
+    kept = _screened(white, curvatures, rng) if light else np.arange(size)
     drivers = kept[_find_drivers(white[:, kept], curvatures[..., kept])].tolist()
     drivers = _confirmed(sample, axes, drivers)
-    warps = [_with_margins(states, axes, _identity(size, 0))]
-    if size > MAX_ROTATED:
-        hubs = _noisiest(sample, axes, drivers)
-        if drivers or hubs:
-            warps.append(
-                _with_margins(states, axes, _fit_conditionals(sample, axes, drivers, hubs))
-            )
-    elif drivers:
+    laws = [_identity(size, 0)]
+    if light and ((hubs := _noisiest(sample, axes, drivers)) or drivers):
+        laws.append(_fit_conditionals(sample, axes, drivers, hubs))
+    warps = [_with_margins(states, axes, law, light=light) for law in laws]
+    if drivers and not light:
         warps += _warps(sample, drivers, np.zeros((len(drivers), size)))
         if (powers := _powers(sample, drivers)).any():
             warps += _warps(sample, drivers, powers)
-    fits = [log_density_under(warp, states) for warp in warps]
+    plain, *fits = (log_density_under(warp, states, dense=not light) for warp in [None, *warps])
     best = int(np.argmax(fits))
-    return warps[best], fits[best] - log_density_under(None, states), best > 0
+    return warps[best], fits[best] - plain, best > 0
 
 
 def bent_warp(
@@ -112,11 +118,11 @@ def identity_warp(size: int) -> Warp:
     return _warp(Margins(zeros, ones, zeros, ones), _identity(size, 0), Gaussian(zeros, ones))
 
 
-def _warp(margins: Margins | None, conditionals: Conditionals, basis: Gaussian) -> Warp:
-    """All warps of one size have the same form, so that they share a compilation."""
-    if len(basis.mean) > MAX_ROTATED:
-        margins = None
-    elif basis.factor.ndim == 1:
+def _warp(
+    margins: Margins | None, conditionals: Conditionals, basis: Gaussian, *, light: bool = False
+) -> Warp:
+    """Warps of one size have one form, light or not, so that they share a compilation."""
+    if basis.factor.ndim == 1 and not light:
         basis = Gaussian(basis.mean, np.diag(basis.factor))
     volume = np.array(basis.log_volume)
     return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)
@@ -209,14 +215,14 @@ def _location_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return centre, np.where(scale > 0, scale, 1.0)
 
 
-def log_density_under(warp: Warp | None, states: np.ndarray) -> float:
+def log_density_under(warp: Warp | None, states: np.ndarray, *, dense: bool = True) -> float:
     """The mean, up to a constant, for the Gaussian that fits best in the warp's coordinates."""
     points, log_jacobian = warp.inverse(states) if warp else (states, np.zeros(1))
     if not np.isfinite(points).all():
         return -math.inf
     scale = np.maximum(points.std(0), 1e-300)
     volume = 0.0
-    if len(scale) <= MAX_ROTATED:
+    if dense and len(points) > len(scale):
         volume = np.linalg.slogdet(np.atleast_2d(np.cov((points / scale).T)))[1] / 2
     return float(-volume - np.log(scale).sum() - log_jacobian.mean())
 
@@ -321,12 +327,12 @@ def _hubs(hessian: np.ndarray, changes: np.ndarray) -> np.ndarray:
 
 
 def _identity(size: int, drivers: int) -> Conditionals:
-    """With room for 8, 64 or 512 drivers, so that few warps need a new compilation.
+    """With spare room for drivers, so that the next warp needs no new compilation.
 
-    With many coordinates, an empty row costs more than a compilation does.
+    The more coordinates there are, the more an empty row costs.
     """
-    step = 8 if size <= MAX_ROTATED else 2
-    room = step ** max(math.ceil(math.log(max(drivers, 1), step)), 1)
+    least = 16 if size <= _ROOMY_SIZE else 8 if size <= MAX_ROTATED else 2
+    room = next(least * 4**step for step in itertools.count() if least * 4**step >= drivers)
     offsets = np.zeros((5, size))
     offsets[:2] = -math.log(2)
     return Conditionals(np.zeros(room, np.int32), np.zeros((room, 5, size)), offsets)
@@ -397,12 +403,14 @@ def _fit_conditionals(
     return conditionals
 
 
-def _with_margins(states: np.ndarray, basis: Gaussian, conditionals: Conditionals) -> Warp:
+def _with_margins(
+    states: np.ndarray, basis: Gaussian, conditionals: Conditionals, *, light: bool = False
+) -> Warp:
     if len(basis.mean) > MAX_ROTATED:
-        return _warp(None, conditionals, basis)
+        return _warp(None, conditionals, basis, light=True)
     white = basis.whiten(states)
     location, scale, _ = conditionals(white)
-    return _warp(_fit_margins((white - location) / scale), conditionals, basis)
+    return _warp(_fit_margins((white - location) / scale), conditionals, basis, light=light)
 
 
 def _fit_margins(values: np.ndarray) -> Margins:

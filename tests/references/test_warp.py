@@ -95,7 +95,7 @@ def test_a_funnel_of_thousands_of_coordinates_gets_its_scale_and_its_mean():
 
     hyper = rng.normal(size=(256, 2))
     states = np.hstack([hyper, hyper[:, :1] + np.exp(hyper[:, 1:]) * rng.normal(size=(256, size))])
-    warp, _, driven = fit_warp(states, gradients_at(states), gradients_at, rng)
+    warp, _, driven = fit_warp(states, gradients_at(states), gradients_at, rng, light=True)
     assert driven
     neck = np.hstack([0.5, -6, 0.5 + np.exp(-6) * rng.normal(size=size)])
     normal, log_jacobian = warp.inverse(neck[None])
