@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 import jti
+from benchmarks.applied import APPLIED
 from benchmarks.common import machine, print_header, print_row
 from benchmarks.hierarchies import random_hierarchy
 from benchmarks.problems import PROBLEMS, MissingData, random_model
@@ -38,13 +39,14 @@ NAMES = [
     "galaxies 3 pooled",
     "random models",
     "random hierarchies",
+    *APPLIED,
 ]
 GENERATORS = {"random models": random_model, "random hierarchies": random_hierarchy}
 
 
 def study(name, seeds, **options):
     """A row for each seed: error, combined standard error, reliable, evaluations."""
-    fixed = None if name in GENERATORS else PROBLEMS[name]()
+    fixed = None if name in GENERATORS else (PROBLEMS | APPLIED)[name]()
     rows = []
     for seed in seeds:
         problem = fixed or GENERATORS[name](seed)

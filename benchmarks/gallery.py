@@ -18,6 +18,7 @@ from numpyro import factor, plate, sample
 import jti
 from benchmarks.common import machine, print_header, print_row, timed
 from benchmarks.peers import USUAL_NUTS, nuts_bridge
+from benchmarks.problems import Problem
 from jti.engine.options import Options
 from jti.engine.run import Run
 
@@ -174,6 +175,11 @@ MODELS = (
     growth_equation,
     correlated_measurements,
 )
+
+
+def problem(build):
+    """For a model with one copy of its mode."""
+    return Problem(jti.from_numpyro(build(np.random.default_rng(2027))[0]), math.nan, math.nan)
 
 
 def main():

@@ -13,7 +13,7 @@ from numpyro import sample
 from scipy import special, stats
 
 import jti
-from benchmarks.problems import Problem, read
+from benchmarks.problems import Problem
 
 KINDS = ("intercepts", "nested", "crossed", "slopes", "series")
 MEAN_SCALE = 5.0
@@ -63,7 +63,7 @@ def _model(y, designs, kind, centred, prior):
     sample("y", dist.Normal(fitted, noise), obs=y)
 
 
-def _exact(y, designs, prior):
+def exact_evidence(y, designs, prior):
     """A midpoint rule in the logs of the scales, laid twice so that it fits the posterior."""
     grams = [design @ design.T for design in designs]
 
@@ -86,6 +86,12 @@ def _exact(y, designs, prior):
     return special.logsumexp(log_joint(axes)) + sum(np.log(axis[1] - axis[0]) for axis in axes)
 
 
+def linear_hierarchy(y, designs, kind, centred, prior, twin):
+    """Every scale has the `prior`, whose `twin` is SciPy's."""
+    model = jti.from_numpyro(_model, y, designs, kind, centred, prior)
+    return Problem(model, exact_evidence(y, designs, twin), 1e-3)
+
+
 def random_hierarchy(seed):
     rng = np.random.default_rng([2027, 1, seed // 2])
     kind, groups = KINDS[seed // 2 % len(KINDS)], int(rng.choice([8, 16, 32]))
@@ -95,23 +101,8 @@ def random_hierarchy(seed):
     y = rng.normal() + noise * rng.normal(size=len(designs[0]))
     for design in designs:
         y += design @ rng.normal(0, noise * strength * rng.uniform(0.5, 1.5), design.shape[1])
-    prior, twin = SCALE_PRIORS[rng.integers(len(SCALE_PRIORS))]
-    model = jti.from_numpyro(_model, y, designs, kind, seed % 2 == 0, prior)
-    return Problem(model, _exact(y, designs, twin), 1e-3)
-
-
-def radon():
-    """Gelman and Hill's county intercepts, centred."""
-    y, _, county = read("radon.csv").T
-    designs = [(county[:, None] == np.unique(county)).astype(float)]
-
-    def model(y, member):
-        mean, noise = sample("mean", dist.Normal(0, MEAN_SCALE)), sample("noise", dist.HalfNormal())
-        level = dist.Normal(mean, sample("scale", dist.HalfNormal())).expand([len(designs[0].T)])
-        sample("y", dist.Normal(sample("level", level)[member], noise), obs=y)
-
-    truth = _exact(y, designs, stats.halfnorm())
-    return Problem(jti.from_numpyro(model, y, designs[0].argmax(1)), truth, 1e-3)
+    priors = SCALE_PRIORS[rng.integers(len(SCALE_PRIORS))]
+    return linear_hierarchy(y, designs, kind, seed % 2 == 0, *priors)
 
 
 def many_groups(groups, centred=True, true_spread=1.0):

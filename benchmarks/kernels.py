@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks.applied import radon
 from benchmarks.common import machine, print_header, print_row
-from benchmarks.hierarchies import radon
 from benchmarks.problems import MissingData, bananas, ring, sonar
 from jti.engine.options import Options
 from jti.engine.run import Run

@@ -14,8 +14,8 @@ import sys
 import jax
 
 import jti
+from benchmarks.applied import radon
 from benchmarks.common import machine, print_header, print_row, timed
-from benchmarks.hierarchies import radon
 from benchmarks.problems import PROBLEMS, MissingData, gaussian, regression
 from jti.engine.options import Options
 from jti.engine.run import Run

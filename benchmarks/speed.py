@@ -8,7 +8,6 @@ python -m benchmarks.speed --report   # the tables and the plot, from what has b
 import argparse
 import json
 import math
-import multiprocessing
 import re
 import time
 
@@ -17,6 +16,7 @@ import numpy as np
 from benchmarks.common import SCRATCH, machine, print_header, print_row
 from benchmarks.peers import OURS, PEERS, USUAL_NUTS
 from benchmarks.problems import HELD_OUT, PROBLEMS, MissingData
+from benchmarks.trials import measure
 
 UNIMODAL = [
     "radiata 1",
@@ -37,40 +37,6 @@ COMPILE_ALLOWANCE = {"dynesty": 1, "nautilus": 1, "JAXNS": 35}  # seconds; 8 for
 
 def target(name):
     return 0.1 if name == "cox process" else 0.01
-
-
-def _worker(pipe, name, tool, budget):
-    model = PROBLEMS[name]().model
-    pipe.send("ready")
-    start = time.perf_counter()
-    run = (OURS.get(tool) or PEERS[tool][0])(model, budget)
-    seed = 0
-    while True:
-        value, evaluations = map(float, run(seed))
-        pipe.send((value, evaluations, time.perf_counter() - start))
-        start, seed = time.perf_counter(), seed + 1
-
-
-def measure(name, tool, budget, cap, seconds):
-    """Rows of (log Z, evaluations, seconds), the first one cold; and why they stop, if early."""
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_worker, args=(theirs, name, tool, budget))
-    process.start()
-    theirs.close()
-    rows = []
-    try:
-        ours.recv()
-        while len(rows) < 3 or (len(rows) < 40 and sum(row[2] for row in rows[1:]) < seconds):
-            if not ours.poll(cap + (0 if rows else COMPILE_ALLOWANCE.get(tool, 8))):
-                return rows, f"over {cap:.0f} s" if len(rows) < 3 else ""
-            rows.append(ours.recv())
-    except EOFError:
-        return rows, "failed"
-    finally:
-        process.kill()
-        process.join()
-    return rows, ""
 
 
 def summarize(name, cell):
@@ -118,7 +84,13 @@ def run_all(results, path, names, tools, seconds, deadline=math.inf):
                         own = summarize(name, cells[f"jti; {target(name)}"])["score"]
                         cap = max(CAP_RATIO * own, seconds / 3, 3)
                     rows, stop = measure(
-                        name, tool, budget, cap, seconds * (2 if tool in OURS else 1)
+                        PROBLEMS[name],
+                        OURS.get(tool) or PEERS[tool][0],
+                        budget,
+                        cap=cap,
+                        allowance=COMPILE_ALLOWANCE.get(tool, 8),
+                        seconds=seconds * (2 if tool in OURS else 1),
+                        most=40,
                     )
                     cells[label] = {
                         "tool": tool,
