@@ -41,6 +41,16 @@ def test_many_groups_need_no_matrix_and_few_rungs(groups, centred, key, assert_r
     assert len(result.legs["reference"].betas) <= 3
 
 
+@pytest.mark.parametrize("seed", [22112, *(pytest.param(n, marks=slow) for n in (22023, 22132))])
+def test_nested_layers_keep_the_mass_in_both_necks(seed, assert_right):
+    """A lost neck makes every run a few hundredths low, which only their mean shows."""
+    case = random_hierarchy(seed)
+    results = [jti.evidence(jax.random.key(run), case.model) for run in range(4)]
+    for result in results:
+        assert_right(result, case.truth, case.truth_error)
+    assert np.mean([one.log_evidence for one in results]) == pytest.approx(case.truth, abs=0.018)
+
+
 def test_a_run_is_never_reliable_and_wrong_wherever_the_budget_ends(key, assert_right):
     case, verdicts = random_hierarchy(0), set()
     for budget in np.geomspace(3e4, 1e6, 6):

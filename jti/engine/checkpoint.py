@@ -20,6 +20,7 @@ from jti.modes.atlas import Atlas, Mode
 from jti.references.bend import Bend
 from jti.references.gaussian import Gaussian
 from jti.references.labels import Labelling
+from jti.references.layers import Layers
 from jti.references.mixture import Mixture
 from jti.references.seams import Seams
 from jti.references.warp import Conditionals, Margins, Warp
@@ -56,6 +57,7 @@ _RECORDS: dict[str, type] = {
     "seams": Seams,
     "bend": Bend,
     "labelling": Labelling,
+    "layers": Layers,
     "margins": Margins,
     "conditionals": Conditionals,
     **RESULT_RECORDS,

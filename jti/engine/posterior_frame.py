@@ -185,6 +185,9 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
     def gradients_at(states: np.ndarray) -> np.ndarray:
         return np.nan_to_num(sampler.evaluate(states, plain).model_gradients, posinf=0, neginf=0)
 
+    def log_density_at(states: np.ndarray) -> np.ndarray:
+        return sampler.evaluate(states, plain).log_posterior
+
     some = sound(draws)
     seams = None
     if states.shape[1] <= warp_fitting.MAX_ROTATED:  # each coordinate must be tried
@@ -199,7 +202,12 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
     size, diagonal = states.shape[1], sampler.basis(path).factor.ndim == 1
     light = size > (LARGE_SIZE if diagonal else warp_fitting.MAX_ROTATED)
     warp, gain, driven = warp_fitting.fit_warp(
-        some.state.astype(float), some.model_gradients, gradients_at, sampler.rng, light=light
+        some.state.astype(float),
+        some.model_gradients,
+        gradients_at,
+        log_density_at,
+        sampler.rng,
+        light=light,
     )
     if gain <= (_WORTHWHILE_NATS_WITH_DRIVERS if driven else _WORTHWHILE_NATS):
         return Frame(plain, draws)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jti.references.bend import Bend
 from jti.references.gaussian import times
+from jti.references.layers import Layers
 from jti.references.seams import Seams
 from jti.support.trees import in_blocks
 
@@ -70,8 +71,8 @@ class Conditionals(NamedTuple):
 
 
 class Warp(NamedTuple):
-    """From nearly Gaussian coordinates to the model's, through the margins, any bend, the
-    conditionals, the basis and any seams.
+    """From nearly Gaussian coordinates to the model's, through the margins, any bend, any
+    layers, the conditionals, the basis and any seams.
     """
 
     margins: Margins | None
@@ -82,17 +83,19 @@ class Warp(NamedTuple):
     log_volume: np.ndarray
     seams: Seams | None = None
     bend: Bend | None = None
+    layers: Layers | None = None
 
     def forward(self, normal: np.ndarray, xp: ModuleType = np) -> tuple[np.ndarray, np.ndarray]:
         """The model's state, and the log Jacobian of this map."""
         values, slopes = self.margins.forward(normal, xp) if self.margins else (normal, 1)
         values, bending = self.bend.forward(values, xp) if self.bend else (values, 0)
+        values, stacking = self.layers.forward(values, xp) if self.layers else (values, 0)
         location, scale, log_gain = self.conditionals(values, xp)
         centred = self.centre + times(self.factor, location + scale * values)
         log_jacobian = self.log_volume + (xp.log(slopes * scale) - log_gain).sum(-1)
         state = centred * xp.exp(-log_gain)
         state, turning = self.seams.forward(state, xp) if self.seams else (state, 0)
-        return state, log_jacobian + bending + turning
+        return state, log_jacobian + bending + stacking + turning
 
     def inverse(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The warped coordinates, and the log Jacobian of `forward` there."""
@@ -108,8 +111,9 @@ class Warp(NamedTuple):
             white = times(self.whitener, state * np.exp(log_gain) - self.centre)
             location, scale, _ = self.conditionals(white)
             normal = (white - location) / scale
+            normal, stacking = self.layers.inverse(normal) if self.layers else (normal, 0)
             normal, bending = self.bend.inverse(normal) if self.bend else (normal, 0)
             normal = self.margins.inverse(normal) if self.margins else normal
             slopes = self.margins.forward(normal)[1] if self.margins else 1
             log_jacobian = self.log_volume + (np.log(slopes * scale) - log_gain).sum(-1)
-            return normal, log_jacobian + bending + turning
+            return normal, log_jacobian + bending + stacking + turning

@@ -8,62 +8,48 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import linalg, special
 
+from jti.references import necks
 from jti.references.bend_fitting import fit_bend
-from jti.references.gaussian import Gaussian, robust_scale, times
+from jti.references.drivers import (
+    MAX_HUBS,
+    SIGNIFICANCE,
+    Gradients,
+    Sample,
+    axes_of,
+    by_term,
+    find_drivers,
+    gain_powers,
+    location_and_scale,
+    log_size,
+    noisiest,
+    with_faint_drivers,
+    with_gains,
+)
+from jti.references.gaussian import Gaussian
+from jti.references.layer_fitting import MAX_SCALES, fit_layers
+from jti.references.necks import LogDensity
 from jti.references.warp import Conditionals, Margins, Warp
-
-# From states to the gradients of the log prior and the log likelihood, on a middle axis.
-Gradients = Callable[[np.ndarray], np.ndarray]
+from jti.support.trees import in_blocks
 
 # A rotation costs a matrix product for each gradient, and bent margins several times a cheap
 # model. With more coordinates a warp has neither, and its scales are known too well to need them.
 MAX_ROTATED = 1024
 _ROOMY_SIZE = 64
-_SCREENED = 256  # of more coordinates, so many are asked what drives them
-_CANDIDATES = 32
 _SHARED_DRIVERS = 8
-_MAX_HUBS = 4
-_SIGNIFICANCE = 30  # in squared standard errors, high because draws are correlated
-_MIN_EFFECT = 0.01  # the variance in log curvature that a driver must explain
+_LAYERS_NATS = 1.0  # of fit, by which layers that are not exact must repay their cost
 _SKEWS, _POWERS = np.linspace(-0.9, 0.9, 13), (0.8, 1.0, 1.15, 1.35, 1.6, 2.0)
-
-
-@dataclass(frozen=True)
-class _Sample:
-    """Draws from a density that can be probed."""
-
-    states: np.ndarray
-    gradients: np.ndarray
-    gradients_at: Gradients
-    rng: np.random.Generator
-
-    @property
-    def step(self) -> float:
-        return float(np.finfo(self.gradients.dtype).eps) ** 0.4
-
-    def curvatures(self, factor: np.ndarray, moved: np.ndarray) -> np.ndarray:
-        """At each draw, each term's curvature along the `moved` axes, plus noise of mean zero."""
-        signs = self.rng.choice([-1.0, 1.0], self.states.shape) * moved
-        change = self.gradients - self.gradients_at(self.states + self.step * times(factor, signs))
-        return _by_term(change, factor) * signs[:, None] / self.step
-
-    def hessians(self, state: np.ndarray, factor: np.ndarray) -> np.ndarray:
-        """Each term's negative Hessian, along the columns of `factor`."""
-        gradients = self.gradients_at(np.vstack([state, state + self.step * factor.T]))
-        hessians = ((gradients[0] - gradients[1:]) @ factor / self.step).swapaxes(0, 1)
-        return (hessians + hessians.swapaxes(1, 2)) / 2
 
 
 def fit_warp(
     states: np.ndarray,
     gradients: np.ndarray,
     gradients_at: Gradients,
+    log_density_at: LogDensity,
     rng: np.random.Generator,
     *,
     light: bool = False,
@@ -72,23 +58,28 @@ def fit_warp(
 
     A `light` one has no rotation.
     """
-    sample, size = _Sample(states, gradients, gradients_at, rng), states.shape[1]
-    axes = _axes(states)
-    white, curvatures = axes.whiten(states), sample.curvatures(axes.factor, np.ones(size))
-    kept = _screened(white, curvatures, rng) if light else np.arange(size)
-    drivers = kept[_find_drivers(white[:, kept], curvatures[..., kept])].tolist()
-    drivers = _confirmed(sample, axes, drivers)
-    laws = [_identity(size, 0)]
-    if light and ((hubs := _noisiest(sample, axes, drivers)) or drivers):
-        laws.append(_fit_conditionals(sample, axes, drivers, hubs))
-    warps = [_with_margins(states, axes, law, light=light) for law in laws]
-    if drivers and not light:
+    sample, size = Sample(states, gradients, gradients_at, rng), states.shape[1]
+    axes = axes_of(states)
+    scales = drivers = find_drivers(sample, axes, screen=light)
+    if size <= MAX_ROTATED:
+        scales = with_faint_drivers(sample, axes, drivers, MAX_SCALES)
+    layered, exact = _layered(sample, scales, gained=not light)
+    if exact:
+        return layered[0], math.inf, True
+    warps = [_with_margins(states, axes, _identity(size, 0), light=light), *layered]
+    if light and ((hubs := noisiest(sample, axes, drivers)) or drivers):
+        law = _fit_conditionals(sample, axes, drivers, hubs)
+        warps.append(_with_margins(states, axes, law, light=True))
+    elif drivers:
         warps += _warps(sample, drivers, np.zeros((len(drivers), size)))
-        if (powers := _powers(sample, drivers)).any():
+        if (powers := gain_powers(sample, drivers)).any():
             warps += _warps(sample, drivers, powers)
     plain, *fits = (log_density_under(warp, states, dense=not light) for warp in [None, *warps])
-    best = int(np.argmax(fits))
-    return warps[best], fits[best] - plain, best > 0
+    some = states[rng.integers(len(states), size=necks.PROBES)]
+    losses = necks.losses(warps, some, axes, scales, log_density_at)
+    costs = [_LAYERS_NATS if warp.layers else 0 for warp in warps]
+    best = int(np.argmax(fits - losses - costs))
+    return warps[best], fits[best] - losses[best] - plain + losses[0], best > 0
 
 
 def bent_warp(
@@ -97,20 +88,15 @@ def bent_warp(
     """A bend on top of the conditionals of `start`, or in their place if that fits better."""
     plain = identity_warp(states.shape[1])._replace(seams=start.seams if start else None)
     warps, both = [], np.vstack([states, guides])
-    for outer in [plain, start] if start and start.conditionals.slopes.any() else [plain]:
+    for outer in (
+        [plain, start] if start and (start.layers or start.conditionals.slopes.any()) else [plain]
+    ):
         curved = outer._replace(margins=None).inverse(both)[0]
         if np.isfinite(curved).all() and curved.std(0).all():
             bend = fit_bend(curved, len(states), rng)
             margins = _fit_margins(bend.inverse(curved[: len(states)])[0])
             warps.append(outer._replace(margins=margins, bend=bend))
     return max(warps, key=lambda warp: log_density_under(warp, both), default=plain)
-
-
-def _by_term(gradients: np.ndarray, factor: np.ndarray) -> np.ndarray:
-    """`gradients @ factor` as one product, where NumPy would make one for each draw."""
-    if factor.ndim == 1:
-        return gradients * factor
-    return (gradients.reshape(-1, len(factor)) @ factor).reshape(*gradients.shape[:-1], -1)
 
 
 def identity_warp(size: int) -> Warp:
@@ -128,46 +114,10 @@ def _warp(
     return Warp(margins, conditionals, basis.mean, basis.factor, basis.whitener, volume)
 
 
-def _axes(states: np.ndarray) -> Gaussian:
-    return Gaussian(*_location_and_scale(states))
-
-
-def _screened(white: np.ndarray, curvatures: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """A sample of the coordinates, and those that go most closely with that sample's curvature."""
-    asked = rng.choice(white.shape[1], _SCREENED, replace=False)
-    responses = _log_size(curvatures[..., asked]).reshape(len(white), -1)
-    inputs = np.clip(white, -5, 5)
-    effects = (((inputs - inputs.mean(0)).T @ responses) ** 2).sum(1)
-    return np.union1d(asked, np.argsort(effects)[-_CANDIDATES:])
-
-
-def _noisiest(sample: _Sample, axes: Gaussian, drivers: list[int]) -> list[int]:
-    """Hubs, without a Hessian: a probe's noise in one coordinate is its coupling to the others."""
-    typical = np.abs(axes.whiten(sample.states)[:, drivers]).sum(1).argmin()
-    rows = np.full(_CANDIDATES, typical)
-    at_one = replace(sample, states=sample.states[rows], gradients=sample.gradients[rows])
-    curvatures = at_one.curvatures(axes.factor, ~np.isin(np.arange(len(axes.mean)), drivers)).sum(1)
-    diagonal = np.abs(curvatures.mean(0)) + 1e-12
-    coupling = curvatures.var(0) / (diagonal * np.median(diagonal))
-    strongest = np.argsort(-coupling)[:_MAX_HUBS]
-    return strongest[coupling[strongest] > max(3 * np.median(coupling), 0.05)].tolist()
-
-
-def _warps(sample: _Sample, drivers: list[int], powers: np.ndarray) -> Iterator[Warp]:
-    """One for each basis, once coordinates are multiplied by the drivers' exponentials."""
-    middle = _axes(sample.states).mean[drivers]
-
-    def gains(states: np.ndarray) -> np.ndarray:
-        return np.exp(np.clip((states[:, drivers] - middle) @ powers, -100, 100))
-
-    def gradients_at(states: np.ndarray) -> np.ndarray:  # right for all but the drivers
-        found = sample.gradients_at(states / gains(states))
-        return (found / gains(states)[:, None]).astype(found.dtype)
-
-    gain = gains(sample.states)
-    gradients = (sample.gradients / gain[:, None]).astype(sample.gradients.dtype)
-    centred = _Sample(sample.states * gain, gradients, gradients_at, sample.rng)
-    axes = _axes(centred.states)
+def _warps(sample: Sample, drivers: list[int], powers: np.ndarray) -> Iterator[Warp]:
+    """One for each basis."""
+    centred = with_gains(sample, drivers, powers)
+    axes = axes_of(centred.states)
     for basis, hubs in _bases(centred, axes, drivers):
         conditionals = _fit_conditionals(centred, basis, drivers, hubs)
         rows = slice(len(hubs), len(hubs) + len(drivers))
@@ -175,44 +125,22 @@ def _warps(sample: _Sample, drivers: list[int], powers: np.ndarray) -> Iterator[
         yield _with_margins(centred.states, basis, conditionals)
 
 
-def _confirmed(sample: _Sample, axes: Gaussian, drivers: list[int]) -> list[int]:
-    """Those that change the other coordinates' curvature when moved alone. Others are proxies."""
-    if not drivers:
-        return []
-    size = len(axes.mean)
-    driven = ~np.isin(np.arange(size), drivers)
-    moves = (np.arange(size) == np.array([-1, *drivers])[:, None]) * axes.factor
-    points = sample.states[sample.rng.integers(len(sample.states), size=4), None] + moves
-    probes = sample.rng.choice([-1.0, 1.0], (4, 1, size)) * driven * axes.factor
-    before, after = (
-        sample.gradients_at((points + step * probes).reshape(-1, size)) for step in (0, sample.step)
-    )
-    products = ((before - after) * axes.factor)[..., driven].reshape(*points.shape[:2], 2, -1)
-    change = np.abs(products[:, 1:] - products[:, :1]).sum(2)
-    shares = change / (np.abs(products[:, :1]).sum(2) + 1e-30)
-    return [driver for driver, share in zip(drivers, np.median(shares.max(2), 0)) if share > 0.02]
-
-
-def _powers(sample: _Sample, drivers: list[int]) -> np.ndarray:
-    """By driver and coordinate, c where the likelihood sees only `exp(c * driver) * coordinate`.
-
-    Its slope in such a driver is then exactly the sum of c × coordinate × slope.
-    """
-    size, slopes = sample.states.shape[1], sample.gradients[:, 1].astype(float)
-    driven = np.setdiff1d(np.arange(size), drivers)
-    inputs, targets = (sample.states * slopes)[:, driven], slopes[:, drivers]
-    length = np.linalg.norm(np.hstack([inputs, targets]), axis=1, keepdims=True) + 1e-300
-    inputs, targets = np.nan_to_num(inputs / length), np.nan_to_num(targets / length)
-    found = np.linalg.lstsq(inputs, targets, rcond=1e-9)[0]
-    exact = ((targets - inputs @ found) ** 2).sum(0) < 0.1 * (targets**2).sum(0)
-    powers = np.zeros((len(drivers), size))
-    powers[:, driven] = (found * exact * (np.abs(found) > 0.1) * (np.abs(found) < 2.5)).T
-    return powers
-
-
-def _location_and_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    centre, scale = robust_scale(points)
-    return centre, np.where(scale > 0, scale, 1.0)
+def _layered(sample: Sample, drivers: list[int], *, gained: bool) -> tuple[list[Warp], bool]:
+    """A warp for several layers, if there are such, and whether it is exact and needs no rival."""
+    size = sample.states.shape[1]
+    if size > MAX_ROTATED or not 1 < len(drivers) <= MAX_SCALES:
+        return [], False
+    powers = gain_powers(sample, drivers) if gained else np.zeros((len(drivers), size))
+    centred = with_gains(sample, drivers, powers)
+    axes = axes_of(centred.states)
+    layers, exact = fit_layers(centred, axes, drivers)
+    if layers is None:
+        return [], False
+    gains = _identity(size, len(drivers))
+    gains.drivers[: len(drivers)] = drivers
+    gains.slopes[: len(drivers), -1] = powers * axes.factor[drivers, None]
+    margins = _fit_margins(in_blocks(layers.inverse, axes.whiten(centred.states))[0])
+    return [_warp(margins, gains, axes, light=True)._replace(layers=layers)], exact
 
 
 def log_density_under(warp: Warp | None, states: np.ndarray, *, dense: bool = True) -> float:
@@ -227,42 +155,8 @@ def log_density_under(warp: Warp | None, states: np.ndarray, *, dense: bool = Tr
     return float(-volume - np.log(scale).sum() - log_jacobian.mean())
 
 
-def _log_size(curvatures: np.ndarray) -> np.ndarray:
-    return np.log(np.abs(curvatures) + 1e-12)
-
-
-def _find_drivers(white: np.ndarray, curvatures: np.ndarray) -> list[int]:
-    """The coordinates on which others' curvature depends, by forward selection."""
-    count, size = white.shape
-    owner = np.tile(np.arange(size), 2)
-    responses = _log_size(curvatures).reshape(count, -1)
-    # A term with a small share of a coordinate's curvature matters little, however it varies.
-    shares = np.abs(curvatures) / (np.abs(curvatures).sum(1, keepdims=True) + 1e-12)
-    weights = shares.mean(0).ravel()
-    inputs = np.clip(white, -5, 5)
-    inputs, responses = inputs - inputs.mean(0), responses - responses.mean(0)
-    gram, cross = inputs.T @ inputs / count, inputs.T @ responses / count
-    unexplained, drivers = responses.var(0), list[int]()
-    while len(drivers) <= size // 2:
-        # Its own coordinate is allowed for first, or any neighbour would stand in for that.
-        variance = np.maximum(np.diag(gram), 1e-9)
-        overlap = gram[:, owner] / variance[owner]
-        partial = cross - overlap * cross[owner, np.arange(2 * size)]
-        explained = partial**2 / np.maximum(variance[:, None] - overlap * gram[:, owner], 1e-4)
-        real = (explained * count > _SIGNIFICANCE * unexplained) & ~np.isin(owner, drivers)
-        effects = (explained * real) @ weights
-        best = int(np.argmax(effects))
-        if effects[best] < _MIN_EFFECT:
-            break
-        drivers.append(best)
-        unexplained = unexplained - cross[best] ** 2 / variance[best]
-        cross = cross - np.outer(gram[best], cross[best]) / variance[best]
-        gram = gram - np.outer(gram[best], gram[best]) / variance[best]
-    return drivers
-
-
 def _bases(
-    sample: _Sample, axes: Gaussian, drivers: list[int]
+    sample: Sample, axes: Gaussian, drivers: list[int]
 ) -> Iterator[tuple[Gaussian, list[int]]]:
     """Bases in which the driven coordinates may be independent, given the drivers and any hubs."""
     size = len(axes.mean)
@@ -274,14 +168,14 @@ def _bases(
     prior, data = sample.hessians(axes.mean, columns)
     moves = square[:, drivers] @ np.linspace(0.5, 1.5, len(drivers))
     other_prior = sample.hessians(axes.mean + moves, columns)[0]
-    hubs = _hubs(prior + data, _log_size(np.diag(other_prior)) - _log_size(np.diag(prior)))
+    hubs = _hubs(prior + data, log_size(np.diag(other_prior)) - log_size(np.diag(prior)))
     rest = np.setdiff1d(np.arange(len(driven)), hubs)
     yield axes, driven[hubs].tolist()
 
     def rotated(rows: np.ndarray, rotation: np.ndarray) -> Gaussian:
         factor = square.copy()
         factor[:, driven[rows]] = columns[:, rows] @ rotation
-        centre, scale = _location_and_scale(Gaussian(axes.mean, factor).whiten(sample.states))
+        centre, scale = location_and_scale(Gaussian(axes.mean, factor).whiten(sample.states))
         return Gaussian(axes.mean + factor @ centre, factor * scale)
 
     everything = np.arange(len(driven))
@@ -298,8 +192,14 @@ def _bases(
             for space in spaces:
                 part = rotation[:, space]
                 rotation[:, space] = part @ np.linalg.eigh(part.T @ data @ part)[1]
-            small = [index for space in spaces if len(space) <= _MAX_HUBS for index in space]
-            yield rotated(everything, rotation), driven[small[:_MAX_HUBS]].tolist()
+            small = [index for space in spaces if len(space) <= MAX_HUBS for index in space]
+            basis = rotated(everything, rotation)
+            yield basis, driven[small[:MAX_HUBS]].tolist()
+            # A hub is left as it is, so one that has a scale of its own would keep its neck.
+            if len(fixed := [index for index in small if abs(ratios[index] - 1) < 1e-3]) < len(
+                small
+            ):
+                yield basis, driven[fixed[:MAX_HUBS]].tolist()
 
 
 def _diagonalised(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
@@ -319,11 +219,11 @@ def _hubs(hessian: np.ndarray, changes: np.ndarray) -> np.ndarray:
     diagonal = np.abs(np.diag(hessian)) + 1e-12
     coupling = (hessian**2 / np.outer(diagonal, diagonal)).sum(1) - 1
     apart = coupling > max(3 * np.median(coupling), 0.05)
-    unlike = (np.abs(changes - changes[:, None]) < 0.01).sum(1) <= _MAX_HUBS
-    if unlike.sum() <= _MAX_HUBS < len(changes):
+    unlike = (np.abs(changes - changes[:, None]) < 0.01).sum(1) <= MAX_HUBS
+    if unlike.sum() <= MAX_HUBS < len(changes):
         apart |= unlike
     strongest = np.argsort(-coupling)
-    return strongest[apart[strongest]][:_MAX_HUBS]
+    return strongest[apart[strongest]][:MAX_HUBS]
 
 
 def _identity(size: int, drivers: int) -> Conditionals:
@@ -356,7 +256,7 @@ def _predict(features: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
 def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
     """Coefficients for the log of the mean curvature, which single probes can make negative."""
     projection, curvatures = _projection(features), np.ascontiguousarray(curvatures)
-    coefficients = _predict(projection, _log_size(curvatures))
+    coefficients = _predict(projection, log_size(curvatures))
     for _ in range(3):
         ratio = curvatures * np.exp(-np.clip(_predict(features, coefficients), -100, 100))
         coefficients += _predict(projection, np.clip(ratio - 1, -4, 4))
@@ -364,13 +264,13 @@ def _fit_log_linear(features: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
 
 
 def _fit_conditionals(
-    sample: _Sample, basis: Gaussian, drivers: list[int], hubs: list[int]
+    sample: Sample, basis: Gaussian, drivers: list[int], hubs: list[int]
 ) -> Conditionals:
     white, given = basis.whiten(sample.states), np.array(hubs + drivers)
     count, size = white.shape
     moved = ~np.isin(np.arange(size), given)
     curvatures = sample.curvatures(basis.factor, moved)[..., moved]
-    scores = _by_term(sample.gradients, basis.factor)[..., moved]
+    scores = by_term(sample.gradients, basis.factor)[..., moved]
     values, inputs = np.ascontiguousarray(white[:, moved].T), white[:, given]
 
     # Every coordinate has the strongest drivers and, if there are more, the one that suits it.
@@ -380,7 +280,7 @@ def _fit_conditionals(
         known = np.column_stack([np.ones(count), inputs[:, :shared]])
         left, responses = (
             part - known @ np.linalg.lstsq(known, part)[0]
-            for part in (inputs[:, shared:], _log_size(curvatures.sum(1)))
+            for part in (inputs[:, shared:], log_size(curvatures.sum(1)))
         )
         own = np.abs(responses.T @ left / np.linalg.norm(left, axis=0)).argmax(1)
         parents = np.column_stack([parents, shared + own])
@@ -425,6 +325,6 @@ def _fit_margins(values: np.ndarray) -> Margins:
     fitted = np.linalg.pinv(design) @ targets
     shift, scale = fitted[:, 0], np.where(fitted[:, 1] > 0, fitted[:, 1], 1.0)
     misfits = ((targets - design @ fitted) ** 2).sum(1) / scale**2
-    misfits[1:] += _SIGNIFICANCE / 2 / len(values)
+    misfits[1:] += SIGNIFICANCE / 2 / len(values)
     best, columns = misfits.argmin(0), np.arange(values.shape[1])
     return Margins(shift[best, columns], scale[best, columns], skews[best], powers[best])

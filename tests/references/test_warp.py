@@ -7,6 +7,8 @@ import pytest
 from scipy import stats
 
 from benchmarks.problems import normal
+from jti.references.gaussian import Gaussian
+from jti.references.necks import losses
 from jti.references.seams import fit_seams
 from jti.references.warp_fitting import fit_warp
 
@@ -24,20 +26,43 @@ def non_centred(x):
     return jnp.stack([normal(x, 0, 1).sum(), normal(SEEN, effects, 1).sum()])
 
 
+def nested(x):
+    """Two log scales, 3 upper effects about 0, and 3 effects about each of those."""
+    prior = normal(x[:2], 0, 1).sum() + normal(x[2:5], 0, jnp.exp(x[0])).sum()
+    prior += normal(x[5:], jnp.repeat(x[2:5], 3), jnp.exp(x[1])).sum()
+    return jnp.stack([prior, normal(SEEN[:9], x[5:], 0.2).sum()])
+
+
+def nested_non_centred(x):
+    effects = jnp.repeat(jnp.exp(x[0]) * x[2:5], 3) + jnp.exp(x[1]) * x[5:]
+    return jnp.stack([normal(x, 0, 1).sum(), normal(SEEN[:9], effects, 0.2).sum()])
+
+
 def exact_given(hyper, noise, terms):
     """The effects' conditional law is Gaussian, so one Newton step finds it."""
     total = lambda effects: terms(jnp.concatenate([hyper, effects])).sum()  # noqa: E731
-    precision = -jnp.diag(jax.hessian(total)(0 * noise))
-    return jnp.concatenate([hyper, jax.grad(total)(0 * noise) / precision + noise / precision**0.5])
+    root = jnp.linalg.cholesky(-jax.hessian(total)(0 * noise))
+    effects = jnp.linalg.solve(root.T, jnp.linalg.solve(root, jax.grad(total)(0 * noise)) + noise)
+    return jnp.concatenate([hyper, effects])
+
+
+def fit_to(terms, states, **options):
+    values, gradients = jax.jit(jax.vmap(terms)), jax.jit(jax.vmap(jax.jacrev(terms)))
+    return fit_warp(
+        states,
+        np.asarray(gradients(states)),
+        lambda states: np.asarray(gradients(states)),
+        lambda states: np.asarray(values(states)).sum(1),
+        np.random.default_rng(4),
+        **options,
+    )
 
 
 def fitted(terms):
     rng = np.random.default_rng(1)
     draw = jax.jit(jax.vmap(partial(exact_given, terms=terms)))
     states = np.asarray(draw(rng.normal(0, 0.5, (1024, 2)), rng.normal(size=(1024, 12))))
-    gradients = jax.jit(jax.vmap(jax.jacrev(terms)))
-    gradients_at = lambda states: np.asarray(gradients(states))  # noqa: E731
-    return fit_warp(states, gradients_at(states), gradients_at, rng), draw
+    return fit_to(terms, states), draw
 
 
 @pytest.mark.parametrize(("terms", "log_scale"), [(centred, -8.0), (non_centred, 5.0)])
@@ -50,8 +75,29 @@ def test_a_warp_fitted_to_the_bulk_holds_far_down_the_neck(terms, log_scale):
     np.testing.assert_allclose(spread, 1, atol=0.3)
 
 
-def test_the_inverse_and_the_jacobian_match_the_map():
-    (warp, _, _), _ = fitted(centred)
+@pytest.mark.parametrize("terms", [nested, nested_non_centred])
+def test_nested_layers_are_exact_in_either_neck(terms):
+    (warp, _, _), draw = fitted(terms)
+    for log_scales in [-6.0, 0.0], [0.0, -6.0], [-5.0, -5.0], [2.0, -2.0]:
+        noise = np.random.default_rng(2).normal(size=(2048, 12))
+        far = warp.inverse(np.asarray(draw(np.tile(log_scales, (2048, 1)), noise)))[0][:, 2:]
+        np.testing.assert_allclose(far.T @ far / 2048, np.eye(12), atol=0.25)
+
+
+def test_a_warp_that_loses_a_neck_is_priced_above_one_that_follows_it():
+    (warp, _, _), draw = fitted(centred)
+    states = np.asarray(draw(np.zeros((16, 2)), np.random.default_rng(0).normal(size=(16, 12))))
+    blind = warp._replace(
+        conditionals=warp.conditionals._replace(slopes=0 * warp.conditionals.slopes)
+    )
+    axes, terms = Gaussian(np.zeros(14), np.full(14, 0.7)), jax.jit(jax.vmap(centred))
+    found = losses([warp, blind], states, axes, [1], lambda at: np.asarray(terms(at)).sum(1))
+    assert found[0] < 0.1 and found[1] > 1
+
+
+@pytest.mark.parametrize("terms", [centred, nested])
+def test_the_inverse_and_the_jacobian_match_the_map(terms):
+    (warp, _, _), _ = fitted(terms)
     warp = warp._replace(
         margins=warp.margins._replace(skew=SEEN[0] + 0 * warp.centre, power=1.4 + 0 * warp.centre)
     )
@@ -86,19 +132,15 @@ def test_a_band_that_winds_round_two_angles_is_joined_up(normal_prior):
 def test_a_funnel_of_thousands_of_coordinates_gets_its_scale_and_its_mean():
     rng, size = np.random.default_rng(0), 1500
 
-    def gradients_at(states):
-        mean, precision, effects = states[:, :1], np.exp(-2 * states[:, 1:2]), states[:, 2:]
-        pulls = (effects - mean) * precision
-        scale = (pulls * (effects - mean) - 1).sum(1, keepdims=True) - states[:, 1:2]
-        prior = np.hstack([pulls.sum(1, keepdims=True) - mean, scale, -pulls])
-        return np.stack([prior, 0 * prior], 1)
+    def terms(x):
+        return jnp.stack([normal(x[:2], 0, 1).sum() + normal(x[2:], x[0], jnp.exp(x[1])).sum(), 0])
 
     hyper = rng.normal(size=(256, 2))
     states = np.hstack([hyper, hyper[:, :1] + np.exp(hyper[:, 1:]) * rng.normal(size=(256, size))])
-    warp, _, driven = fit_warp(states, gradients_at(states), gradients_at, rng, light=True)
+    warp, _, driven = fit_to(terms, states, light=True)
     assert driven
     neck = np.hstack([0.5, -6, 0.5 + np.exp(-6) * rng.normal(size=size)])
-    normal, log_jacobian = warp.inverse(neck[None])
-    assert normal[0, 2:].std() == pytest.approx(1, abs=0.2)
-    np.testing.assert_allclose(warp.forward(normal)[0][0], neck)
-    assert warp.forward(normal)[1] == pytest.approx(log_jacobian)
+    flat, log_jacobian = warp.inverse(neck[None])
+    assert flat[0, 2:].std() == pytest.approx(1, abs=0.2)
+    np.testing.assert_allclose(warp.forward(flat)[0][0], neck)
+    assert warp.forward(flat)[1] == pytest.approx(log_jacobian)
