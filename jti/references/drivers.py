@@ -82,7 +82,7 @@ def with_faint_drivers(sample: Sample, axes: Gaussian, drivers: list[int], most:
     ahead, behind = (np.diag(part - slopes[-1]) for part in np.split(slopes[:-1], 2))
     bent = np.abs(ahead + behind) > 1e-3 * np.abs(ahead - behind)
     found = np.union1d(drivers, np.flatnonzero(bent)).astype(int).tolist()
-    if not len(drivers) < len(found) <= 2 * most:
+    if not len(drivers) < len(found) <= min(2 * most, len(steps) - 1):
         return drivers
     found = sorted({*drivers, *_confirmed(sample, axes, found)})
     return found if len(found) <= most else drivers

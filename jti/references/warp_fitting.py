@@ -128,7 +128,7 @@ def _warps(sample: Sample, drivers: list[int], powers: np.ndarray) -> Iterator[W
 def _layered(sample: Sample, drivers: list[int], *, gained: bool) -> tuple[list[Warp], bool]:
     """A warp for several layers, if there are such, and whether it is exact and needs no rival."""
     size = sample.states.shape[1]
-    if size > MAX_ROTATED or not 1 < len(drivers) <= MAX_SCALES:
+    if size > MAX_ROTATED or not 1 < len(drivers) <= min(MAX_SCALES, size - 2):
         return [], False
     powers = gain_powers(sample, drivers) if gained else np.zeros((len(drivers), size))
     centred = with_gains(sample, drivers, powers)
