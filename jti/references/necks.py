@@ -41,9 +41,9 @@ def losses(
     def falls(warp: Warp) -> np.ndarray:
         """Of the density in its coordinates, as one driver moves and the rest stay put."""
         normal = warp.inverse(pushed.reshape(-1, len(axes.mean)))[0].reshape(pushed.shape)
-        normal = np.where(picked, normal, normal[0]).reshape(-1, len(axes.mean))
+        probes = np.where(picked, normal, normal[0]).reshape(-1, len(axes.mean))
         with np.errstate(all="ignore"):
-            points, log_jacobian = warp.forward(normal)
+            points, log_jacobian = warp.forward(probes)
             heights = (log_density_at(points) + log_jacobian).reshape(len(pushed), -1)
             return np.median(np.nan_to_num(heights[0] - heights[1:], nan=1e30).clip(None, 1e30), 1)
 

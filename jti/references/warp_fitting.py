@@ -88,9 +88,8 @@ def bent_warp(
     """A bend on top of the conditionals of `start`, or in their place if that fits better."""
     plain = identity_warp(states.shape[1])._replace(seams=start.seams if start else None)
     warps, both = [], np.vstack([states, guides])
-    for outer in (
-        [plain, start] if start and (start.layers or start.conditionals.slopes.any()) else [plain]
-    ):
+    driven = start and (start.layers or start.conditionals.slopes.any())
+    for outer in [plain, start] if start and driven else [plain]:
         curved = outer._replace(margins=None).inverse(both)[0]
         if np.isfinite(curved).all() and curved.std(0).all():
             bend = fit_bend(curved, len(states), rng)
@@ -196,9 +195,8 @@ def _bases(
             basis = rotated(everything, rotation)
             yield basis, driven[small[:MAX_HUBS]].tolist()
             # A hub is left as it is, so one that has a scale of its own would keep its neck.
-            if len(fixed := [index for index in small if abs(ratios[index] - 1) < 1e-3]) < len(
-                small
-            ):
+            fixed = [index for index in small if abs(ratios[index] - 1) < 1e-3]
+            if fixed != small:
                 yield basis, driven[fixed[:MAX_HUBS]].tolist()
 
 

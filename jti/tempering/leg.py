@@ -29,6 +29,8 @@ MAX_DRAWS = 4096
 MAX_HUGE_DRAWS = 2048  # still 8 to 16 sweeps of every watched ladder, in half the memory
 CONTROLLED_SWEEPS = 256
 SWEEPS_BETWEEN_JUMPS = 8
+# In nats. On 16 bananas in a box, legs of up to 64 sweeps with a barrier of 4 or 5 were 0.036 low.
+UNVISITED_PER_BARRIER, MOST_UNVISITED, UNVISITED_SWEEPS = 0.008, 0.04, 64
 # The ladders whose draws are kept. More would leave too few sweeps of each to compare them by.
 MAX_WATCHED = USUAL_CHAINS
 
@@ -115,9 +117,19 @@ class Leg:
                 self.tally.integrand,
                 controls=self.tally.controls if controlled else None,
             )
-            variance = found.base_variance + self.unseen_variance / len(self.base)
-            self._estimates[controlled] = replace(found, base_variance=variance)
+            self._estimates[controlled] = replace(
+                found,
+                base_variance=found.base_variance + self.unseen_variance / len(self.base),
+                chain_variance=found.chain_variance + self._unvisited_variance(),
+            )
         return self._estimates[controlled]
+
+    def _unvisited_variance(self) -> float:
+        """For the ends of a sheet that a bend fits poorly, which chains enter seldom and late."""
+        if not (self.path.warp and self.path.warp.bend):
+            return 0.0
+        error = min(UNVISITED_PER_BARRIER * self.barrier, MOST_UNVISITED)
+        return error**2 * min(1, UNVISITED_SWEEPS / self.sweeps)
 
     @property
     def barrier(self) -> float:
