@@ -42,7 +42,6 @@ class Run:
         if model.kernel and options.path == "reference":
             raise ValueError("A model with its own kernel has no path='reference'.")
         self.given_draws: dict[str, np.ndarray] = {}
-        self._last_verdict: Verdict | None = None  # kept only when no work followed it
         leader = Attempt(self.sampler.density.normalized)
         self.state = State(leader, seconds=time.monotonic() - began)
 
@@ -65,14 +64,12 @@ class Run:
         """Does one round of work. Returns False if none is needed, or the budget is spent."""
         began, state, budget = time.monotonic(), self.state, self.sampler.budget
         budget.deadline = began + self.options.max_seconds - state.seconds
-        self._last_verdict = None
         try:
             with single_threaded_blas():
-                verdict = self._verdict()
-                if verdict.work is None or budget.exhausted:
-                    self._last_verdict = verdict
+                work = self._verdict().work
+                if work is None or budget.exhausted:
                     return False
-                verdict.work()
+                work()
                 if self.options.improper and self._has_settled():
                     self._rounds(state.leader).require_proper_posterior()
         except BudgetSpent:
@@ -90,8 +87,7 @@ class Run:
         return f"{estimate}, {self.sampler.budget.evaluations:,} evaluations"
 
     def result(self) -> Result:
-        state, attempt = self.state, self.state.leader
-        problems = (self._last_verdict or self._verdict()).problems
+        state, attempt, problems = self.state, self.state.leader, self._verdict().problems
         names = _best_legs(attempt) if problems else attempt.counted
         leading = attempt.legs[names[0]] if names else None
         draws = leading.posterior_draws() if leading else None
