@@ -31,7 +31,8 @@ def test_a_script_that_imports_ipykernel_stays_quiet(key, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_a_key_fixes_the_result_whether_or_not_progress_shows(key, capsys):
+def test_a_key_fixes_the_result_whether_or_not_progress_shows(key, capsys, monkeypatch):
+    monkeypatch.setattr("jti.support.progress._INTERVAL", 0)  # a warm run can end within it
     quiet = jti.evidence(key, CASE.model, tolerance=0.002)
     assert capsys.readouterr().err == ""
     shown = jti.evidence(key, CASE.model, tolerance=0.002, progress=True)

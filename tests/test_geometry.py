@@ -51,6 +51,18 @@ def test_nested_layers_keep_the_mass_in_both_necks(seed, assert_right):
     assert np.mean([one.log_evidence for one in results]) == pytest.approx(case.truth, abs=0.018)
 
 
+@slow
+@pytest.mark.parametrize("precision", ["float64", "float32"])
+def test_nested_layers_resume(precision, key, assert_right, tmp_path):
+    case, options = (
+        random_hierarchy(22112),
+        {"precision": precision, "checkpoint": tmp_path / "run"},
+    )
+    assert_right(jti.evidence(key, case.model, **options), case.truth, case.truth_error)
+    finer = jti.evidence(key, case.model, tolerance=0.005, **options)
+    assert_right(finer, case.truth, case.truth_error)
+
+
 def test_a_run_is_never_reliable_and_wrong_wherever_the_budget_ends(key, assert_right):
     case, verdicts = random_hierarchy(0), set()
     for budget in np.geomspace(3e4, 1e6, 6):

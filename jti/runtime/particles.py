@@ -137,9 +137,16 @@ def evaluate_raw(plan: Plan, context: Context, state: Tree) -> Particles:
     likelihood = jax.lax.cond(
         context.with_likelihood, lambda: term(density.log_likelihood), lambda: nothing
     )
-    if context.warp:  # every warped rung weighs the two terms alike, so one gradient serves
+    if context.warp:
+        # Every warped rung weighs the two terms alike, so their gradients need no parting. Only a
+        # warp that is fitted on top of seams needs each.
         [both] = pull_back((prior[1] + likelihood[1], jnp.ones_like(log_jacobian)))
-        prior, likelihood = (prior[0] + log_jacobian, both), (likelihood[0], nothing[1])
+        own = (
+            pull_back((likelihood[1], jnp.zeros_like(log_jacobian)))[0]
+            if context.warp.seams
+            else nothing[1]
+        )
+        prior, likelihood = (prior[0] + log_jacobian, both - own), (likelihood[0], own)
     reference = nothing
     if density.untransformed_prior:
         reference = term(density.log_prior_of_values)
