@@ -154,22 +154,24 @@ def test_a_search_that_was_never_recaptured():
     assert problems(run).keys() == {"search unfinished"}
 
 
-def differ_in_value(leg):
-    shift(leg, -0.2)
+def differ_in_value(attempt):
+    for leg in attempt.legs.values():  # or its own legs might disagree first
+        shift(leg, -0.2)
 
 
-def lie_elsewhere(leg):
-    leg.tally.draws.terms[::8, 1] += 30
+def lie_elsewhere(attempt):
+    attempt.leading.tally.draws.terms[::8, 1] += 30
 
 
-def differ_on_a_parameter(leg):
-    leg.tally.draws.state[:, 0] = np.abs(leg.tally.draws.state[:, 0]) + 0.3
+def differ_on_a_parameter(attempt):
+    states = attempt.leading.tally.draws.state
+    states[:, 0] = np.abs(states[:, 0]) + 0.3
 
 
 @pytest.mark.parametrize("damage", [differ_in_value, lie_elsewhere, differ_on_a_parameter])
 def test_replicates_that_disagree_are_flagged_and_then_mended(damage, assert_right):
     run = finished(TWO_MODES.model)
-    damage(run.state.replicate.leading)
+    damage(run.state.replicate)
     if damage is differ_on_a_parameter:
         run.state.replicate.leading.tally.draws.terms[:, 1] -= 100  # so that both are covered
     assert "replicates disagree" in problems(run)
