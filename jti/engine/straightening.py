@@ -26,7 +26,7 @@ from jti.tempering.walk import Walker
 # The spread of the draws times that of their scores, which is 1 for a Gaussian.
 THIN = 2.5
 FIRST_GAIN, LATER_GAIN = 0.7, 0.3  # in nats; the first bend must be compiled
-MOST_FITS = 4
+MOST_FITS = 8  # chains that start bunched spread a little further with each
 # For each fit. Chains that have not spread over the sheet teach a bend that fails between them.
 MOST_MOVES = 2**16
 _TUNING_SWEEPS = 4
