@@ -51,12 +51,12 @@ def _in_parallel(function, *arguments):
         return list(pool.map(lambda *row: jax.device_get(function(*row)), *arguments))
 
 
-def _nuts_chain(log_density, size, warmup, draws, key, start):
+def _nuts_chain(log_density, size, warmup, draws, key, start, diagonal=False):
     import blackjax
 
     warm_key, key = jax.random.split(key)
     adaptation = blackjax.window_adaptation(
-        blackjax.nuts, log_density, is_mass_matrix_diagonal=size > 200
+        blackjax.nuts, log_density, is_mass_matrix_diagonal=diagonal or size > 200
     )
     (state, parameters), warm = adaptation.run(warm_key, start, warmup)
     kernel = blackjax.nuts(log_density, **parameters).step
@@ -80,11 +80,12 @@ def nuts_bridge(model, budget, start=None):
         lambda key: _nuts_chain(
             log_density,
             size,
-            *budget,
+            *budget[:2],
             key,
             jax.random.uniform(jax.random.fold_in(key, 9), (size,), minval=-2, maxval=2)
             if start is None
             else start,
+            diagonal="diagonal" in budget,
         )
     )
     evaluate = jax.jit(jax.vmap(log_density))
@@ -279,10 +280,11 @@ def ours(model, tolerance, path="both"):
     return run
 
 
-# Budgets run from cheap to dear. NUTS's are (warm-up steps, draws) for each chain.
+# Budgets run from cheap to dear. NUTS's are (warm-up steps, draws) for each chain. A dense
+# metric is slow to learn for a hierarchy of a hundred parameters, so a diagonal one is tried too.
 USUAL_NUTS = (1000, 2000)
 PEERS = {
-    "NUTS + bridge": (nuts_bridge, [(300, 600), USUAL_NUTS]),
+    "NUTS + bridge": (nuts_bridge, [(300, 600), (*USUAL_NUTS, "diagonal"), USUAL_NUTS]),
     "BlackJAX SMC": (tempered_smc, [500, 4000]),
     "BlackJAX nested": (nested_slice, [300, 2000]),
     "JAXNS": (jaxns, [None]),

@@ -155,8 +155,9 @@ def main():
         SCRATCH.mkdir(exist_ok=True)
         path, picture = SCRATCH / path.name, SCRATCH / picture.name
         given.seeds, given.only = 3, given.only or "sleep study, c|ridge|batting"
-        path.unlink(missing_ok=True)
     if not given.report:
+        if given.quick:
+            path.unlink(missing_ok=True)
         problems = {
             name: build
             for name, build in (APPLIED | UNTUNED).items()
@@ -164,8 +165,10 @@ def main():
         }
         tools = ["jti", *(tool for tool in PEERS if re.search(given.tools, tool))]
         run_all(path, problems, tools, given.seeds, given.seconds)
-    report(load(path))
-    plot(load(path), picture)
+    if not (results := load(path)):
+        parser.error(f"{path} holds no runs yet.")
+    report(results)
+    plot(results, picture)
 
 
 if __name__ == "__main__":
