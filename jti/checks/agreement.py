@@ -9,6 +9,7 @@ import numpy as np
 from jti.checks.thresholds import (
     ABOVE_BULK,
     ABOVE_LARGEST,
+    ALARM,
     HOPELESS_MISFIT,
     NEGLIGIBLE,
     UNREACHED_SHARE,
@@ -57,6 +58,11 @@ def unreached(modes: list[Mode], draws: Particles, log_total: float) -> list[Mod
         and mode.log_mass > log_total + math.log(UNREACHED_SHARE)
         and highest < mode.height - len(mode.shape.mean) / 2 - 1
     ]
+
+
+def is_surely_higher(leg: Leg, other: Leg) -> bool:
+    first, second = leg.estimate(), other.estimate()
+    return first.value - second.value > ALARM * math.hypot(first.std_error, second.std_error)
 
 
 def fits_hopelessly(mode: Mode, draws: Particles) -> bool:

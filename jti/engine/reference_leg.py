@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from jti.checks.agreement import fits_hopelessly, stranded
+from jti.checks.agreement import fits_hopelessly, is_surely_higher, stranded
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.engine.straightening import straightened
@@ -104,12 +104,15 @@ class ReferenceBuilder:
         exact = self.sampler.draw_base(path, FIRST_DRAWS)
         affordable = max(PROMISING_RUNGS, BEND_RUNGS_PER_SIZE * self.sampler.density.size)
         short = _is_promising(path.integrand(exact.terms), affordable)
+        bent = None
         if not short and (flat := straightened(self.sampler, frame)):
-            bent = self._by_mass(flat, modes)
-            leg = self._best_from(bent, top=flat.chains_on(bent))
-            if leg and not self._score(leg)[0]:
-                return leg
-        return self._best_from(path, exact, frame.chains_on(path))
+            flattened = self._by_mass(flat, modes)
+            bent = self._best_from(flattened, top=flat.chains_on(flattened))
+            if bent and not self._score(bent)[0]:
+                return bent
+        unbent = self._best_from(path, exact, frame.chains_on(path))
+        # A bend may miss a straggler, but a leg that is far lower has missed much more.
+        return bent if bent and (unbent is None or is_surely_higher(bent, unbent)) else unbent
 
     def _at_witnesses(self, path: Path) -> Path:
         """A lone component fitted to them. In many dimensions, a mode can be far from the mass."""
