@@ -160,12 +160,15 @@ class Devices(ABC):
         self, program: Program, plan: Plan, shared: Tree, group: Tree
     ) -> Future[jax.stages.Compiled]:
         on_cpu = self.devices[0].platform == "cpu"
+        unoptimised = program.seldom and plan.cheap
+        vectorised = not (unoptimised or program.plain or program.careful)
         with jax.default_matmul_precision("highest"), collector_paused():
             traced = self._traced(partial(program.function, plan), shared, group)
-            lowered = lower_for_cpu(traced) if on_cpu else traced.lower()
+            lowered = lower_for_cpu(traced, vectorised=vectorised) if on_cpu else traced.lower()
         options = compiler_options(
             quick=plan.density.continuous and not program.careful,
-            unoptimised=program.seldom and plan.cheap,
+            heavy=plan.heavy and not program.seldom,
+            unoptimised=unoptimised,
             plain=program.plain,
             has_fft="fft" in plan.operations,
         )

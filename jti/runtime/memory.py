@@ -29,7 +29,7 @@ PADDED_WORK = 2**12  # of a draw; with more, a few states are not worth padding 
 COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
 FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
-CPU_BLOCK_BYTES = 2**24  # a tall likelihood runs twice as fast in blocks that fit the cache
+CPU_BLOCK_BYTES = 2**25  # a tall likelihood runs twice as fast in blocks that fit the cache
 LARGE_SIZE = 256  # parameters, beyond which a thousand draws show too little of their correlations
 HUGE_SIZE = 2048  # parameters, beyond which moving states costs as much as evaluating them
 CACHED_NUMBERS = 2**15  # in a block's states; a step passes over them a dozen times
@@ -171,10 +171,11 @@ def plan_batch(
         equation.primitive.name for part in functions for equation in _equations(part.jaxpr.jaxpr)
     )
     unbounded = any(name == "while" or "callback" in name for name in operations)
-    cheap = density.continuous and not unbounded and work < CHEAP_WORK
+    regular = density.continuous and not unbounded
+    cheap, heavy = regular and work < CHEAP_WORK, regular and work >= CHEAP_WORK
     span = 1 << (max(width, 2) - 1).bit_length()
     together = min(block, span if accelerated or work < PADDED_WORK else min(span, COSTLY_TOGETHER))
     fitting = 2 * (ROOM_NUMBERS // (2 * width * density.size))
     rows = span * (4 if accelerated else int(np.clip(fitting, 2, 8)))
     sweeps = int(np.clip(fitting, FEWEST_SWEEPS, MOST_SWEEPS))
-    return Plan(density, kernel, width, block, together, rows, sweeps, cheap, operations)
+    return Plan(density, kernel, width, block, together, rows, sweeps, cheap, heavy, operations)

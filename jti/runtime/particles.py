@@ -88,6 +88,7 @@ class Plan:
     room: int  # the states that a group has room for in one call
     sweeps: int  # the most in a chunk
     cheap: bool  # whether every call is sure to be short
+    heavy: bool  # whether its time goes to arithmetic on long arrays
     operations: frozenset[str]  # the names of the model's JAX primitives
 
     @property

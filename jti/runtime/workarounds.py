@@ -10,14 +10,19 @@ from functools import cache, partial
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 from jax.lax import linalg
 
+from jti.runtime import elementary
 from jti.support.xla import WITHOUT_YNNPACK
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
 # Far under the size, in multiplications, at which jaxlib shares a batch between threads.
 _UNSHARED_WORK = 8000
+# The size of array at which vectorising repays the longer compilation.
+_WORTH_IT = {lax.sin_p: 2**9, lax.cos_p: 2**9, lax.log_p: 2**13, lax.log1p_p: 2**13}
 _BATCHED_LAPACK_CALLS = (
     "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr schur svd "
     "triangular_solve tridiagonal tridiagonal_solve"
@@ -25,9 +30,12 @@ _BATCHED_LAPACK_CALLS = (
 
 
 def compiler_options(
-    *, quick: bool, unoptimised: bool, plain: bool, has_fft: bool
+    *, quick: bool, heavy: bool, unoptimised: bool, plain: bool, has_fft: bool
 ) -> dict[str, Any]:
-    """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others."""
+    """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others.
+
+    A `heavy` one repays a slower compilation, which can double its speed.
+    """
     options: dict[str, Any] = {}
     skipped = ["fusion"] if plain else []
     if _BEFORE_0_12:
@@ -43,10 +51,12 @@ def compiler_options(
     # tenth of the sampling speed.
     if quick or plain:
         options["xla_cpu_parallel_codegen_split_count"] = 1  # programs already compile side by side
-        level = 2 if _BEFORE_0_11 else 1
+        level = 2 if _BEFORE_0_11 or heavy else 1
         options["xla_backend_optimization_level"] = 0 if plain or unoptimised else level
-        if _BEFORE_0_11 and quick:  # three times quicker, but they miscompile unfused transposes
-            options["xla_cpu_use_fusion_emitters"] = False
+    if quick and heavy:
+        options["xla_cpu_prefer_vector_width"] = 512
+    elif quick and _BEFORE_0_11:  # three times quicker, but they miscompile unfused transposes
+        options["xla_cpu_use_fusion_emitters"] = False
     return options
 
 
@@ -72,21 +82,38 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def lower_for_cpu(traced: jax.stages.Traced) -> jax.stages.Lowered:
-    """Lowers a program so that it cannot deadlock.
-
-    Before 0.12, jaxlib hands a batch of matrices to its thread pool and waits for it, often on one
-    of that pool's threads. As many such calls as there are cores then wait for ever, whether they
-    are in one program or several. Small slices of the batch stay on the calling thread.
-    """
+def lower_for_cpu(traced: jax.stages.Traced, *, vectorised: bool) -> jax.stages.Lowered:
+    """Lowers a program so that it cannot deadlock, and with `elementary` functions if wanted."""
     if not _BEFORE_0_12:
         return traced.lower()
-    return traced.lower(_private_parameters=_sliced_lapack())
+    return traced.lower(_private_parameters=_lowering_parameters(vectorised))
 
 
 @cache
-def _sliced_lapack() -> Any:
+def _lowering_parameters(vectorised: bool) -> Any:
     from jax._src.interpreters import mlir  # private, but those releases no longer change
+
+    rules = _sliced_lapack(mlir) + (_vectorised_functions(mlir) if vectorised else ())
+    return mlir.LoweringParameters(override_lowering_rules=rules)
+
+
+def _vectorised_functions(mlir: Any) -> tuple[Any, ...]:
+    def lowering(primitive: Any, fewest: int, context: Any, operand: Any, **params: Any) -> Any:
+        [array] = context.avals_in
+        if array.dtype != np.float64 or array.size < fewest:
+            return mlir._lowerings[primitive].rule(context, operand, **params)
+        function = getattr(elementary, primitive.name)
+        return mlir.lower_fun(function, multiple_results=False)(context, operand)
+
+    return tuple((call, partial(lowering, call, fewest)) for call, fewest in _WORTH_IT.items())
+
+
+def _sliced_lapack(mlir: Any) -> tuple[Any, ...]:
+    """Before 0.12, jaxlib hands a batch of matrices to its thread pool and waits for it.
+
+    It often waits on one of that pool's threads. As many such calls as there are cores then wait
+    for ever, in one program or several. Small slices of the batch stay on the calling thread.
+    """
     from jax._src.lax import linalg as primitives
 
     def lowering(primitive: Any, context: Any, *operands: Any, **params: Any) -> Any:
@@ -112,5 +139,4 @@ def _sliced_lapack() -> Any:
         return mlir.lower_fun(in_slices, primitive.multiple_results)(context, *operands)
 
     calls = [getattr(primitives, f"{name}_p") for name in _BATCHED_LAPACK_CALLS.split()]
-    rules: Any = tuple((call, partial(lowering, call)) for call in calls)
-    return mlir.LoweringParameters(override_lowering_rules=rules)
+    return tuple((call, partial(lowering, call)) for call in calls)
