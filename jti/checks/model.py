@@ -117,8 +117,8 @@ def _check_prior(sampler: Sampler, model: Model, raw: Particles) -> None:
     outside = ~np.isfinite(raw.log_prior)
     unexplained = outside
     if sampler.density.continuous and sampler.density.normalized:
-        unexplained = outside & ~(np.abs(raw.state) > _OVERFLOWING).any(1)
-        unexplained &= np.isnan(raw.state).any(1)
+        states = raw.state[outside]
+        unexplained = np.isnan(states).any(1) & ~(np.abs(states) > _OVERFLOWING).any(1)
     if outside.all() or unexplained.any():
         _refuse_nan_data(sampler, model)
         raise ModelError(

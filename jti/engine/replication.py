@@ -22,7 +22,7 @@ from jti.engine.verdict import (
     prior_leg_runs_low,
     tolerable_share,
 )
-from jti.estimators.mixing import normal_scores, r_hat
+from jti.estimators.mixing import r_hat_and_drift
 from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 
@@ -143,7 +143,7 @@ def _agree(leader: Attempt, rounds: Rounds) -> bool:
     ):
         return False
     columns = np.stack([rounds.parameters.columns(part.state).values for part in draws], 1)
-    return bool(r_hat(normal_scores(columns)).max() <= thresholds.MAX_R_HAT)
+    return bool(r_hat_and_drift(columns)[0].max() <= thresholds.MAX_R_HAT)
 
 
 def _start_again(state: State) -> None:

@@ -15,6 +15,7 @@ from jti.model.definition import Model
 from jti.model.density import Data, trace_model
 from jti.model.improper import with_stand_ins
 from jti.modes.atlas import Atlas
+from jti.modes.laplace import MAX_DENSE
 from jti.modes.search import begin_search
 from jti.modes.surprise import blank_ranking
 from jti.runtime.memory import default_devices, in_groups, plan_batch, usual_groups
@@ -65,7 +66,8 @@ def new_sampler(
 @collector_paused()
 def compile_ahead(sampler: Sampler, *, ranking: bool) -> None:
     programs = []
-    if sampler.density.continuous and sampler.density.size <= ALWAYS_DENSE:
+    # Between these sizes, the programs' shapes wait on the choice of a basis.
+    if sampler.density.continuous and not ALWAYS_DENSE < sampler.density.size <= MAX_DENSE:
         programs.append(blank_chunk(sampler))
         if sampler.plan.uses_gradients and ranking:
             programs.append(blank_ranking(sampler))

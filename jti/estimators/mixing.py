@@ -9,6 +9,7 @@ from jti.support.trees import in_blocks
 
 # A discrete value this rare has too few visits to judge, and too little mass to matter.
 _RARE = 0.02
+_MOST_RANKED = 2**22  # numbers, which take about a second
 _STEADY_CHANCE = 1e-3  # of a false alarm, which only lengthens a warm-up
 
 
@@ -47,6 +48,17 @@ def r_hat(scores: np.ndarray) -> np.ndarray:
     between, within = scores.mean(1).var(1, ddof=1), scores.var(1, ddof=1).mean(1)
     ratio = np.where(between > 1e-12, between / np.maximum(within, 1e-12), 0)
     return np.sqrt(1 - 1 / scores.shape[1] + ratio).max(0)
+
+
+def r_hat_and_drift(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`r_hat` and `chance_of_drift`, without holding every parameter's scores at once."""
+
+    def judged(by_parameter: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores = normal_scores(np.moveaxis(by_parameter, 0, -1))
+        return r_hat(scores), chance_of_drift(scores)
+
+    thinning = max(min(draws.size // _MOST_RANKED, len(draws) // 8), 1)
+    return in_blocks(judged, np.moveaxis(draws[::thinning], -1, 0))
 
 
 def chance_of_drift(scores: np.ndarray) -> np.ndarray:

@@ -23,17 +23,17 @@ def _newton_direction(slope: np.ndarray, moves: np.ndarray, changes: np.ndarray)
     """The two-loop recursion (Nocedal 1980). The newest pair is first, and unused ones are zero."""
     products = np.vecdot(moves, changes)[..., None]
     inverses = np.where(products != 0, 1 / products, 0)
-    direction, amounts = slope, []
+    direction, amounts = slope.copy(), []
     for move, change, inverse in zip(moves, changes, inverses):
         amounts.append(inverse * np.vecdot(move, direction)[:, None])
-        direction = direction - amounts[-1] * change
+        direction -= amounts[-1] * change
     squared = np.vecdot(changes[0], changes[0])[:, None]
     unit = np.minimum(1, 1 / np.linalg.norm(slope, axis=1, keepdims=True))
-    direction = direction * np.where(squared > 0, products[0] / squared, unit)
+    direction *= np.where(squared > 0, products[0] / squared, unit)
     for move, change, inverse, amount in zip(
         *(part[::-1] for part in (moves, changes, inverses, amounts))
     ):
-        direction = direction + move * (amount - inverse * np.vecdot(change, direction)[:, None])
+        direction += move * (amount - inverse * np.vecdot(change, direction)[:, None])
     return direction
 
 
@@ -53,6 +53,7 @@ def climb(
     position, height = starts / scale, np.full(count, -np.inf)
     direction, slope = np.zeros((2, *starts.shape))
     moves, changes = np.zeros((2, MEMORY, *starts.shape))
+    newest = np.zeros(count, int)  # each climb's place in those rings
     stride, reach = np.ones((2, count))  # the share of `direction` to try, and the longest step
     going, remembers = np.ones(count, bool), np.zeros((count, 1), bool)
     for _ in range(steps):
@@ -68,11 +69,12 @@ def climb(
             stride[failed] /= 4
 
             rows, move, used = rows[better], move[better], used[better, :, None]
-            new_slope = np.where(used != 0, used * found.gradients[better], 0).sum(1) * scale[rows]
-            moves[1:, rows], changes[1:, rows] = moves[:-1, rows], changes[:-1, rows]
-            moves[0, rows] = np.where(remembers[rows], move, 0)
-            changes[0, rows] = np.where(remembers[rows], slope[rows] - new_slope, 0)
-            onward = _newton_direction(new_slope, moves[:, rows], changes[:, rows])
+            new_slope = (used * found.gradients[better]).sum(1, where=used != 0) * scale[rows]
+            newest[rows] = (newest[rows] - 1) % MEMORY
+            moves[newest[rows], rows] = np.where(remembers[rows], move, 0)
+            changes[newest[rows], rows] = np.where(remembers[rows], slope[rows] - new_slope, 0)
+            by_age = (newest[rows] + np.arange(MEMORY)[:, None]) % MEMORY, rows
+            onward = _newton_direction(new_slope, moves[by_age], changes[by_age])
             uphill = np.vecdot(onward, new_slope) > 0  # fails where the density is not log-concave
             moved = np.linalg.norm(move, axis=1)
             steepest = new_slope * (2 * moved / np.linalg.norm(new_slope, axis=1))[:, None]

@@ -89,7 +89,7 @@ def rank(plan: Plan, sieve: Sieve, lanes: Lanes) -> tuple[Array, Array]:
     return jax.lax.fori_loop(sieve.first_round, sieve.last_round, try_round, start)
 
 
-RANK = Program(rank)
+RANK = Program(rank, hot=True)
 
 
 def points_per_round(plan: Plan) -> int:
@@ -130,7 +130,7 @@ def lay_lanes(rng: np.random.Generator, count: int, pooled: int) -> tuple[Lanes,
 
 
 def blank_ranking(sampler: Sampler) -> tuple[Program, Sieve, Grouped[Lanes]]:
-    """The program, with arguments of the right shapes for a dense basis."""
+    """The program, with arguments of the right shapes for the default basis."""
     size, count = sampler.density.size, LANES_PER_GROUP
     lanes = lay_lanes(np.random.default_rng(0), count, 2)[0]._replace(
         origin=np.zeros((count, size))

@@ -46,7 +46,9 @@ class Program:
 
     function: Callable[[Plan, Tree, Tree], Tree]
     seldom: bool = False  # on a cheap model, optimising it would take longer than it ever runs
+    hot: bool = False  # whether a long run spends its time there, so that `thorough` may follow
     has_draft: bool = False  # whether it is `seldom` in a sampler's first evaluations
+    thorough: bool = False  # slower to compile, and up to twice as fast on long arrays
     plain: bool = False  # nothing in it is fused, so that it can vouch for the others
     careful: bool = False  # compiled with no short cuts
 
@@ -167,7 +169,7 @@ class Devices(ABC):
             lowered = lower_for_cpu(traced, vectorised=vectorised) if on_cpu else traced.lower()
         options = compiler_options(
             quick=plan.density.continuous and not program.careful,
-            heavy=plan.heavy and not program.seldom,
+            thorough=program.thorough,
             unoptimised=unoptimised,
             plain=program.plain,
             has_fft="fft" in plan.operations,

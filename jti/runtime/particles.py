@@ -88,7 +88,7 @@ class Plan:
     room: int  # the states that a group has room for in one call
     sweeps: int  # the most in a chunk
     cheap: bool  # whether every call is sure to be short
-    heavy: bool  # whether its time goes to arithmetic on long arrays
+    thorough_after: float  # the evaluations after which programs are compiled for speed
     operations: frozenset[str]  # the names of the model's JAX primitives
 
     @property

@@ -18,6 +18,11 @@ def even_rows(count: int, groups: int, room: int) -> np.ndarray:
     return (each * np.arange(groups)[:, None] + np.arange(room) % each) % count
 
 
+def as_slice(rows: np.ndarray) -> np.ndarray | slice:
+    """Consecutive rows can be taken without a copy."""
+    return slice(rows[0], rows[-1] + 1) if len(rows) and (np.diff(rows) == 1).all() else rows
+
+
 def _in_order(groups: int, rows: int) -> np.ndarray:
     """The places of the first `rows` of each group of one buffer."""
     return np.indices((1, groups, rows)).reshape(3, -1).T
@@ -42,7 +47,7 @@ class Population:
     def from_host(devices: Devices, particles: Particles) -> Population:
         each = -(-particles.length // devices.groups)
         rows = even_rows(particles.length, devices.groups, devices.bucket(each))
-        buffer = devices.scatter([particles.take(part) for part in rows])
+        buffer = devices.scatter([particles.take(as_slice(part)) for part in rows])
         places = _in_order(devices.groups, each)
         return Population(devices, (buffer,), places[: particles.length], particles.terms)
 

@@ -30,12 +30,9 @@ _BATCHED_LAPACK_CALLS = (
 
 
 def compiler_options(
-    *, quick: bool, heavy: bool, unoptimised: bool, plain: bool, has_fft: bool
+    *, quick: bool, thorough: bool, unoptimised: bool, plain: bool, has_fft: bool
 ) -> dict[str, Any]:
-    """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others.
-
-    A `heavy` one repays a slower compilation, which can double its speed.
-    """
+    """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others."""
     options: dict[str, Any] = {}
     skipped = ["fusion"] if plain else []
     if _BEFORE_0_12:
@@ -51,9 +48,9 @@ def compiler_options(
     # tenth of the sampling speed.
     if quick or plain:
         options["xla_cpu_parallel_codegen_split_count"] = 1  # programs already compile side by side
-        level = 2 if _BEFORE_0_11 or heavy else 1
+        level = 2 if _BEFORE_0_11 or thorough else 1
         options["xla_backend_optimization_level"] = 0 if plain or unoptimised else level
-    if quick and heavy:
+    if quick and thorough:
         options["xla_cpu_prefer_vector_width"] = 512
     elif quick and _BEFORE_0_11:  # three times quicker, but they miscompile unfused transposes
         options["xla_cpu_use_fusion_emitters"] = False

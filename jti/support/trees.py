@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -20,6 +20,19 @@ def concatenate(batches: Sequence[_Batch]) -> _Batch:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
+def gathered(batches: Iterable[_Batch], rows: int) -> _Batch:
+    """`concatenate` for batches of so many rows in all, each of which is dropped once copied."""
+    whole: Tree = None
+    done = 0
+    for batch in batches:
+        if whole is None:
+            whole = jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape[1:]), leaf.dtype), batch)
+        for target, leaf in zip(*map(jax.tree.leaves, (whole, batch))):
+            target[done : done + len(leaf)] = leaf
+        done += length(batch)
+    return whole
+
+
 def take(batch: _Batch, rows: Tree) -> _Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
@@ -28,7 +41,7 @@ def in_blocks(function: Callable[[np.ndarray], _Batch], rows: np.ndarray) -> _Ba
     """For work that is done row by row. Huge temporaries take longer to allocate than to fill."""
     if rows.ndim < 2 or (blocks := min(rows.size // _BLOCK_NUMBERS, len(rows))) < 2:
         return function(rows)
-    return concatenate([function(block) for block in np.array_split(rows, blocks)])
+    return gathered(map(function, np.array_split(rows, blocks)), len(rows))
 
 
 def length(batch: Tree) -> int:

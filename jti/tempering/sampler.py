@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -17,8 +17,8 @@ from jti.runtime.budget import Budget
 from jti.runtime.devices import Arrays, Devices, Grouped, Program, together
 from jti.runtime.memory import HUGE_SIZE
 from jti.runtime.particles import Context, Particles, Plan, cleaned, evaluate_raw, key_from
-from jti.runtime.population import Population, even_rows
-from jti.support.trees import Tree, concatenate, length, take
+from jti.runtime.population import Population, as_slice, even_rows
+from jti.support.trees import Tree, concatenate, gathered, length, take
 from jti.tempering.path import Path
 
 ALWAYS_DENSE = 128  # parameters up to which a matrix product costs no more than the rest of a step
@@ -63,7 +63,7 @@ def _evaluate_plainly(plan: Plan, data: Data, state: Tree) -> tuple[jax.Array, j
     return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)
 
 
-SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate, has_draft=True)
+SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate, hot=True, has_draft=True)
 REPORT, PLAIN = Program(_report), Program(_evaluate_plainly, plain=True)
 
 
@@ -275,8 +275,12 @@ class Sampler:
         self.drafts_left -= evaluations
 
     def _version(self, program: Program) -> Program:
-        drafting = program.has_draft and self.drafts_left > 0
-        return replace(program, seldom=True) if drafting else program
+        """Chosen by counts, not by times, since versions round differently."""
+        if program.has_draft and self.drafts_left > 0:
+            return replace(program, seldom=True)
+        if program.hot and self.budget.evaluations >= self.plan.thorough_after:
+            return replace(program, thorough=True)
+        return program
 
     def _blank_state(self) -> Tree:
         outputs = self.density.sample.outputs
@@ -311,15 +315,18 @@ class Sampler:
         self, apply: Callable[[Grouped[Tree], int], Grouped[Tree]], states: Tree, room: int
     ) -> Tree:
         """Applies a program of fixed size to any number of states, shared evenly by the groups."""
-        devices, count, parts = self.devices, length(states), []
-        for start in range(0, count, room * devices.groups):
-            now = min(count - start, room * devices.groups)
-            block = 1 if devices.lockstep else min(self.plan.together, room)
-            busy = min(devices.groups, -(-now // block))
-            each = -(-now // busy)
-            rows = start + even_rows(now, busy, devices.bucket(each))
-            grouped = devices.scatter([take(states, part) for part in rows])
-            grouped = devices.arrange(_filled, grouped, self._whole_blocks(each), room=room)
-            found = concatenate(devices.gather(apply(grouped, each), each)[:busy])
-            parts.append(take(found, slice(now)))
-        return parts[0] if len(parts) == 1 else concatenate(parts)
+        devices, count = self.devices, length(states)
+
+        def parts() -> Iterator[Tree]:
+            for start in range(0, count, room * devices.groups):
+                now = min(count - start, room * devices.groups)
+                block = 1 if devices.lockstep else min(self.plan.together, room)
+                busy = min(devices.groups, -(-now // block))
+                each = -(-now // busy)
+                rows = start + even_rows(now, busy, devices.bucket(each))
+                grouped = devices.scatter([take(states, as_slice(part)) for part in rows])
+                grouped = devices.arrange(_filled, grouped, self._whole_blocks(each), room=room)
+                for group, found in enumerate(devices.gather(apply(grouped, each), each)[:busy]):
+                    yield take(found, slice(max(now - group * each, 0)))
+
+        return gathered(parts(), count)
