@@ -272,6 +272,33 @@ def nautilus(model, live):
     return run
 
 
+def pocomc(model, effective):
+    import pocomc as pc
+    from scipy.stats import uniform
+
+    size, log_likelihood = _unit_cube(model)
+    compiled = jax.jit(jax.vmap(log_likelihood))
+
+    def evaluate(points):
+        """Padded, since its batches vary in size and each size would be compiled."""
+        padded = np.resize(points, (1 << (len(points) - 1).bit_length(), size))
+        return np.array(compiled(padded))[: len(points)]
+
+    def run(seed):
+        sampler = pc.Sampler(
+            pc.Prior([uniform()] * size),
+            evaluate,
+            n_effective=effective,
+            n_active=effective // 2,
+            vectorize=True,
+            random_state=seed,
+        )
+        sampler.run(progress=False)
+        return sampler.evidence()[0], sampler.calls
+
+    return run
+
+
 def ours(model, tolerance, path="both"):
     def run(seed):
         result = jti.evidence(jax.random.key(seed), model, tolerance=tolerance, path=path)
@@ -290,6 +317,7 @@ PEERS = {
     "JAXNS": (jaxns, [None]),
     "dynesty": (dynesty, [500]),
     "nautilus": (nautilus, [1000]),
+    "pocoMC": (pocomc, [512]),
     "NUTS ladder": (nuts_ladder, [16]),
 }
 OURS = {"jti": ours, "jti reference": partial(ours, path="reference")}

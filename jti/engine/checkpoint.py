@@ -13,15 +13,16 @@ import jax
 import numpy as np
 
 from jti.engine.migration import FORMAT_1_RECORDS, state_from_format_1
-from jti.engine.rounds import MAX_COPIED_LABELS
 from jti.engine.run import Run
 from jti.engine.state import Attempt, State
 from jti.modes.atlas import Atlas, Mode
+from jti.modes.search import MAX_COPIED_LABELS
 from jti.references.bend import Bend
 from jti.references.gaussian import Gaussian
 from jti.references.labels import Labelling
 from jti.references.layers import Layers
 from jti.references.mixture import Mixture
+from jti.references.relabelling import Simplex, Symmetry
 from jti.references.seams import Seams
 from jti.references.warp import Conditionals, Margins, Warp
 from jti.results.result import RESULT_RECORDS
@@ -57,6 +58,8 @@ _RECORDS: dict[str, type] = {
     "seams": Seams,
     "bend": Bend,
     "labelling": Labelling,
+    "symmetry": Symmetry,
+    "simplex": Simplex,
     "layers": Layers,
     "margins": Margins,
     "conditionals": Conditionals,

@@ -57,8 +57,8 @@ class ReferenceBuilder:
     def for_posterior(self, prior_draws: Particles, prior_leg: Leg | None) -> Leg | None:
         """The best leg found, or None if no reference meets the posterior at all."""
         modes, at_modes, plain = self.atlas.listed(), None, Path(self.atlas.basis)
-        if self.atlas.blocks is not None:
-            labelling = labelling_at(self.atlas.heaviest.shape, self.atlas.blocks)
+        if self.atlas.symmetry:
+            labelling = labelling_at(self.atlas.heaviest.shape, self.atlas.symmetry)
             plain = replace(plain, labelling=labelling)
         if prior_leg and self.sampler.density.normalized:  # a neck can hold many points on ridges
             floor = prior_leg.estimate().value - NEGLIGIBLE
@@ -267,7 +267,7 @@ class ReferenceBuilder:
     def _finished(self, leg: Leg | None) -> Leg | None:
         if leg and self.ladder is not None:
             leg = self._trial(leg.path, None, leg.tally.draws.state, self.ladder)
-        if leg and leg.barrier > FAIR_BARRIER:
+        if leg and leg.barrier > FAIR_BARRIER and not self.atlas.cells:  # peaks need jumps instead
             leg = lengthened(self.sampler, leg)
         if leg and leg.path.likelihood and self.atlas.is_forest:
             leg = replace(leg, unseen_variance=UNSEEN_VARIANCE_PER_CELL * self.atlas.cells)

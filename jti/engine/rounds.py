@@ -22,7 +22,7 @@ from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
 from jti.model.definition import Model
 from jti.model.density import Data
 from jti.modes.exploring import explore
-from jti.modes.search import merge_declared_copies, widen_search
+from jti.modes.search import MAX_COPIED_LABELS, merge_copies, widen_search
 from jti.runtime.memory import USUAL_WIDTH, plan_batch, work_per_draw
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
@@ -39,8 +39,6 @@ MAX_REPAIRS = 3
 MAX_EXACT_PER_CHAIN_DRAW = 32
 MIN_GROWTH, MAX_GROWTH = 1.25, 4
 AIM = 0.9  # under the tolerance, which keeps the decision to stop nearly independent of the draws
-# A reference holds every copy of a mode under so many labels. Under more it keeps one labelling.
-MAX_COPIED_LABELS = 3
 # With more, under many labels, the prior leg is cheaper. It needs no copies: they have the same
 # likelihood, so chains that never switch labels still give the right Z.
 FEW_MODES = 4
@@ -78,7 +76,9 @@ class Rounds:
                 sampler, found.draws.take(slice(PRIOR_DRAWS)), found.atlas.basis
             )
         if found.atlas and self.model.exchangeable > MAX_COPIED_LABELS:
-            merge_declared_copies(sampler, found.atlas, found.draws, int(self.model.exchangeable))
+            merge_copies(
+                sampler, found.atlas, found.draws.usable().state, int(self.model.exchangeable)
+            )
         if found.atlas and self.given_draws:
             start = np.median(found.draws.usable().state, 0)
             attempt.given_states = states_at(sampler, self.given_draws, start)
@@ -204,8 +204,8 @@ class Rounds:
         if attempt.atlas is None:
             return 0
         log_mass = attempt.log_prior_mass
-        blocks = attempt.atlas.blocks
-        labels = self.model.exchangeable if blocks is None else len(blocks)
+        symmetry = attempt.atlas.symmetry
+        labels = len(symmetry.blocks) if symmetry else self.model.exchangeable
         log_total = prior.estimate().value - math.lgamma(labels + 1)
         log_total += attempt.atlas.log_prior_mass if log_mass is None else log_mass
         return len(unreached(attempt.atlas.significant(), prior.tally.draws, log_total))
@@ -219,7 +219,7 @@ class Rounds:
         # A labelling is compiled for each K, which a short prior leg would not repay.
         short = len(self.attempt.legs[PRIOR].betas) <= thresholds.MAX_PLAIN_RUNGS
         few = 0 < len(atlas.significant()) <= FEW_MODES
-        copied = copied and (not few or (short and atlas.blocks is not None))
+        copied = copied and (not few or (short and atlas.symmetry is not None))
         crowded = bool(atlas.modes) and not atlas.listed()
         if atlas.pieces >= atlas.capacity and self.attempt.normalized and not atlas.is_forest:
             crowded |= atlas.log_mass < self.attempt.legs[PRIOR].estimate().value - UNLISTED_NATS

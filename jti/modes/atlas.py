@@ -9,8 +9,9 @@ import numpy as np
 
 from jti.checks.thresholds import NEGLIGIBLE
 from jti.references.gaussian import Gaussian
-from jti.references.labels import Labelling, relabelled
+from jti.references.labels import Labelling
 from jti.references.mixture import capacity
+from jti.references.relabelling import Symmetry
 
 OUTSTANDING = 0.03  # a share of the mass that sets one mode apart from a crowd
 _MATCHINGS = 64  # a copy that none of so many choose has a share for the heavy tails
@@ -36,10 +37,8 @@ class Mode:
         inside = self.shape.squared_distance(points) < len(self.shape.mean) + 8
         return inside & (heights < self.height + 0.5)
 
-    def relabelled(self, blocks: np.ndarray, order: np.ndarray) -> Mode:
-        mean, factor = self.shape.mean, self.shape.factor
-        [rows] = relabelled(np.arange(len(mean))[None], blocks, order[None])
-        return replace(self, shape=Gaussian(mean[rows], factor[rows]))
+    def relabelled(self, symmetry: Symmetry, order: np.ndarray) -> Mode:
+        return replace(self, shape=symmetry.relabelled_shape(self.shape, order))
 
     def copies(self, labelling: Labelling | None) -> list[Mode]:
         """Those to which the labelling gives some weight, with it in their heights."""
@@ -49,7 +48,7 @@ class Mode:
         orders = np.unique(labelling.matchings(centres, np.random.default_rng(0)), axis=0)
         return [
             replace(copy, height=copy.height + float(labelling.log_weight(copy.shape.mean)))
-            for copy in (self.relabelled(labelling.blocks, order) for order in orders)
+            for copy in (self.relabelled(labelling.symmetry, order) for order in orders)
         ]
 
 
@@ -76,8 +75,9 @@ class Atlas:
     annealed: int = 0  # chains
     recaptures: int = 0
     cells: float = 0.0  # on a rugged surface, how many narrow peaks would fit in the prior
-    # Rows of coordinates that can change places. Modes are listed once, in order of the first.
-    blocks: np.ndarray | None = None
+    symmetry: Symmetry | None = (
+        None  # modes are listed once, with the blocks' first column in order
+    )
 
     @property
     def places(self) -> np.ndarray:
@@ -131,15 +131,16 @@ class Atlas:
 
     def in_order(self, states: np.ndarray) -> np.ndarray:
         """The copies that are listed."""
-        if self.blocks is None:
+        if self.symmetry is None:
             return states
-        return relabelled(states, self.blocks, states[:, self.blocks[:, 0]].argsort(1))
+        return self.symmetry.relabelled(states, states[:, self.symmetry.blocks[:, 0]].argsort(1))
 
-    def merge_copies(self, blocks: np.ndarray, column: int) -> None:
-        """From now on, modes are listed with that column of `blocks` in order."""
-        self.blocks, found, self.modes = np.roll(blocks, -column, 1), self.modes, []
+    def merge_copies(self, symmetry: Symmetry, column: int) -> None:
+        """From now on, modes are listed with that column of the blocks in order."""
+        self.symmetry = symmetry._replace(blocks=np.roll(symmetry.blocks, -column, 1))
+        found, self.modes = self.modes, []
         for mode in sorted(found, key=lambda mode: -mode.height):
-            mode = mode.relabelled(blocks, mode.shape.mean[blocks[:, column]].argsort())
+            mode = mode.relabelled(symmetry, mode.shape.mean[symmetry.blocks[:, column]].argsort())
             if not any(old.covers(mode.shape.mean, np.array(mode.height)) for old in self.modes):
                 self.modes.append(mode)
 

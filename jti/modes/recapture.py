@@ -13,7 +13,7 @@ from jti.modes.atlas import Atlas, Mode
 from jti.modes.climb import climb_from
 from jti.modes.coordinate_annealing import anneal_coordinates
 from jti.modes.exploring import POSTERIOR, climb_and_fit
-from jti.modes.symmetry import find_blocks
+from jti.modes.symmetry import find_symmetry
 from jti.support.budgets import USUAL_CHAINS
 from jti.tempering.sampler import ALWAYS_DENSE, Sampler
 
@@ -45,11 +45,13 @@ def anneal_until_recaptured(
     cells = ruggedness.cells(sampler, atlas, prior_states)
     if not cells.any():
         return False
-    if atlas.blocks is None:
-        blocks = find_blocks(sampler, prior_states, atlas.places, cells > 0)
-        if blocks is not None:
-            cells[blocks] = cells[blocks].max(0)
-            atlas.merge_copies(blocks, int(cells[blocks[0]].argmax()))
+    if atlas.symmetry is None and (
+        symmetry := find_symmetry(
+            sampler, prior_states, atlas.places, lambda alike: cells[alike].any()
+        )
+    ):
+        cells[symmetry.blocks] = cells[symmetry.blocks].max(0)
+        atlas.merge_copies(symmetry, int(cells[symmetry.blocks[0]].argmax()))
     atlas.cells = float(cells.sum())
     jump_odds = cells + SMOOTH_JUMPS * cells.mean()
     settling = 128 * min(len(cells), 16)

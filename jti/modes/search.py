@@ -11,7 +11,7 @@ from jti.modes.exploring import explore
 from jti.modes.laplace import shared_basis
 from jti.modes.recapture import anneal_until_recaptured
 from jti.modes.surprise import points_to_rank, surprising_points
-from jti.modes.symmetry import find_blocks
+from jti.modes.symmetry import find_symmetry
 from jti.references.gaussian import robust_scale
 from jti.runtime.particles import Particles
 from jti.tempering.sampler import ALWAYS_DENSE, PRIOR_PATH, Sampler
@@ -21,6 +21,9 @@ CLIMBS = 32
 CHORD_ENDS = 512
 MAX_SEARCHES = 12
 BARREN_SEARCHES = 3
+# A reference holds every copy of a mode under so many labels. Under more it keeps one labelling.
+MAX_COPIED_LABELS = 3
+_DISTINCT = 2.0  # in standard deviations, between two labels' blocks
 
 
 def begin_search(
@@ -52,17 +55,28 @@ def _is_concave(draws: Particles) -> bool:
         return bool((heights <= planes + 1e-6 * (1 + np.abs(planes))).all())
 
 
-def merge_declared_copies(
-    sampler: Sampler, atlas: Atlas, prior_draws: Particles, labels: int
+def merge_copies(
+    sampler: Sampler, atlas: Atlas, prior_states: np.ndarray, declared: int | None = None
 ) -> None:
-    """If the labels move whole coordinates, and not a simplex's, each mode is listed once."""
-    if len(atlas.modes) < 2 or len(atlas.scale) > ALWAYS_DENSE:
+    """Under many labels, lists each mode once.
+
+    Labels that are not `declared` count only if the top mode tells them all apart. Identical,
+    independent coordinates can change places too, but most of their copies coincide.
+    """
+    if atlas.symmetry or len(atlas.modes) < 2 or len(atlas.scale) > ALWAYS_DENSE:
         return
-    blocks = find_blocks(sampler, prior_draws.usable().state, atlas.places, labels)
-    if blocks is not None:
-        shape = atlas.heaviest.shape
-        gaps = np.diff(np.sort(shape.mean[blocks], 0), axis=0) / np.median(shape.scales[blocks], 0)
-        atlas.merge_copies(blocks, int(np.median(gaps, 0).argmax()))
+
+    def suits(alike: np.ndarray) -> bool:
+        return len(alike) == declared if declared else len(alike) > MAX_COPIED_LABELS
+
+    if (symmetry := find_symmetry(sampler, prior_states, atlas.places, suits)) is None:
+        return
+    top = atlas.heaviest
+    centres, scales = top.shape.mean[symmetry.blocks], top.shape.scales[symmetry.blocks]
+    apart = np.abs(centres[:, None] - centres) > _DISTINCT * np.hypot(scales[:, None], scales)
+    if declared or (not top.curved and (apart.any(2) | np.eye(len(centres), dtype=bool)).all()):
+        gaps = np.diff(np.sort(centres, 0), axis=0) / np.median(scales, 0)
+        atlas.merge_copies(symmetry, int(np.median(gaps, 0).argmax()))
 
 
 def widen_search(
@@ -84,6 +98,7 @@ def widen_search(
         concave=atlas.concave and not atlas.optima,
     )
     for attempt in range(MAX_SEARCHES):
+        merge_copies(sampler, atlas, pool)
         known = atlas.pieces
         if not 0 < known < atlas.capacity:
             break

@@ -13,30 +13,20 @@ from typing import NamedTuple
 import numpy as np
 
 from jti.references.gaussian import Gaussian
+from jti.references.relabelling import Symmetry
 
 _STEEPNESS = 4.0  # with which a score falls as a Gaussian's of variance 1/2, near its centre
-
-
-def relabelled(states: np.ndarray, blocks: np.ndarray, orders: np.ndarray) -> np.ndarray:
-    """Each state with block `orders[k]` moved to place k. A block is a row of coordinates."""
-    moved = states.copy()
-    moved[:, blocks] = np.take_along_axis(states[:, blocks], orders[..., None], 1)
-    return moved
-
-
-def shuffled(states: np.ndarray, blocks: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    return relabelled(states, blocks, rng.random((len(states), len(blocks))).argsort(1))
 
 
 class Labelling(NamedTuple):
     """Each place in turn chooses, among the blocks left, one that is like its own centre."""
 
-    blocks: np.ndarray
+    symmetry: Symmetry
     centres: np.ndarray
     scales: np.ndarray
 
     def log_weight(self, states: np.ndarray, xp: ModuleType = np) -> np.ndarray:
-        count = len(self.blocks)
+        count = len(self.centres)
         scores = xp.where(np.tri(count, dtype=bool).T, self._scores(states), -np.inf)
         scores = scores - scores.max(-1, keepdims=True)
         chances = xp.diagonal(scores, 0, -2, -1) - xp.log(xp.exp(scores).sum(-1))
@@ -47,21 +37,21 @@ class Labelling(NamedTuple):
         scores = np.nan_to_num(self._scores(states))
         scores += rng.gumbel(size=scores.shape)
         orders = np.zeros(scores.shape[:2], int)
-        for place in range(len(self.blocks)):
+        for place in range(len(self.centres)):
             orders[:, place] = scores[:, place].argmax(1)
             scores[np.arange(len(states)), :, orders[:, place]] = -np.inf
         return orders
 
     def matched(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        return relabelled(states, self.blocks, self.matchings(states, rng))
+        return self.symmetry.relabelled(states, self.matchings(states, rng))
 
     def _scores(self, states: np.ndarray) -> np.ndarray:
         """By place and block. They fall slowly, so that a narrow coordinate outvotes an angle."""
-        offsets = states[..., None, self.blocks] - self.centres[:, None]
+        offsets = states[..., None, self.symmetry.blocks] - self.centres[:, None]
         return -_STEEPNESS * ((1 + (offsets / self.scales[:, None]) ** 2) ** 0.25).sum(-1)
 
 
-def labelling_at(shape: Gaussian, blocks: np.ndarray) -> Labelling:
+def labelling_at(shape: Gaussian, symmetry: Symmetry) -> Labelling:
     """The best measured blocks choose first, so one that the data ignore takes what is left."""
-    blocks = blocks[np.argsort(np.log(shape.scales[blocks]).sum(1))]
-    return Labelling(blocks, shape.mean[blocks], shape.scales[blocks])
+    blocks = symmetry.blocks[np.argsort(np.log(shape.scales[symmetry.blocks]).sum(1))]
+    return Labelling(symmetry._replace(blocks=blocks), shape.mean[blocks], shape.scales[blocks])

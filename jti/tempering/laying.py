@@ -166,6 +166,6 @@ def retune(
         leg.base,
         leg.retunings + 1,
         leg.caution + cautious,
-        _best_reach(sampler, leg),
+        leg.reach if leg.jumps else _best_reach(sampler, leg),
     )
     return replace(fresh, unseen_variance=leg.unseen_variance, jumps=leg.jumps)

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from jti.estimators.guarded import Estimate, estimate
-from jti.references.labels import shuffled
 from jti.runtime.devices import Grouped, together
 from jti.runtime.memory import HUGE_SIZE
 from jti.runtime.particles import Particles
@@ -143,7 +142,7 @@ class Leg:
         if labelling is None:
             return draws
         return draws._replace(
-            state=shuffled(draws.state, labelling.blocks, np.random.default_rng(0))
+            state=labelling.symmetry.shuffled(draws.state, np.random.default_rng(0))
         )
 
     def chain_draws(self) -> Particles:
