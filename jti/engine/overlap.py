@@ -25,16 +25,16 @@ def can_overlap(budget: Budget) -> bool:
 def overlapped(work: Callable[[Rounds], None], first: Rounds, second: Rounds) -> None:
     """Each has its own random stream and budget, so the outcome does not depend on the timing."""
     sampler, budget = first.sampler, first.sampler.budget
-    limit, spent, other = budget.max_evaluations, budget.evaluations, copy.copy(sampler)
-    halfway = (limit + spent) / 2
+    limit, other = budget.max_evaluations, copy.copy(sampler)
+    share = (limit - budget.evaluations) / 2
     other.rng = np.random.default_rng(sampler.seeds(1)[0])
-    other.budget = replace(budget, max_evaluations=halfway, on_progress=lambda: None)
+    other.budget = replace(budget, max_evaluations=share, evaluations=0, on_progress=lambda: None)
 
     def within_share(rounds: Rounds) -> None:
         with suppress(BudgetSpent):
             work(rounds)
 
-    budget.max_evaluations, second = halfway, replace(second, sampler=other)
+    budget.max_evaluations, second = limit - share, replace(second, sampler=other)
     try:
         if len(sampler.devices.devices) > 1:  # which must all get their calls in one order
             within_share(first)
@@ -48,4 +48,4 @@ def overlapped(work: Callable[[Rounds], None], first: Rounds, second: Rounds) ->
     finally:
         other.budget.deadline = 0
         budget.max_evaluations = limit
-        budget.evaluations += other.budget.evaluations - spent
+        budget.evaluations += other.budget.evaluations

@@ -46,7 +46,7 @@ class Program:
 
     function: Callable[[Plan, Tree, Tree], Tree]
     seldom: bool = False  # on a cheap model, optimising it would take longer than it ever runs
-    hot: bool = False  # whether a long run spends its time there, so that `thorough` may follow
+    hot: bool = False  # whether it is `thorough` in a long job
     has_draft: bool = False  # whether it is `seldom` in a sampler's first evaluations
     thorough: bool = False  # slower to compile, and up to twice as fast on long arrays
     plain: bool = False  # nothing in it is fused, so that it can vouch for the others

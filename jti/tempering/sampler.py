@@ -259,8 +259,12 @@ class Sampler:
     def as_states(self, states: Tree) -> Tree:
         return self.floats(states) if self.density.continuous else states
 
-    def run(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> Grouped[Tree]:
-        return self.devices.run(self._version(program), self.plan, shared, grouped, self.budget)
+    def run(
+        self, program: Program, shared: Tree, grouped: Grouped[Tree], job: int = 0
+    ) -> Grouped[Tree]:
+        """`job` counts the evaluations of all the work that this call is part of, if known."""
+        version = self._version(program, job)
+        return self.devices.run(version, self.plan, shared, grouped, self.budget)
 
     def map(self, program: Program, shared: Tree, parts: Sequence[Tree]) -> list[Tree]:
         """Runs a program on any number of groups from the host, and brings back the results."""
@@ -274,13 +278,12 @@ class Sampler:
         self.budget.evaluations += evaluations
         self.drafts_left -= evaluations
 
-    def _version(self, program: Program) -> Program:
+    def _version(self, program: Program, job: int = 0) -> Program:
         """Chosen by counts, not by times, since versions round differently."""
         if program.has_draft and self.drafts_left > 0:
             return replace(program, seldom=True)
-        if program.hot and self.budget.evaluations >= self.plan.thorough_after:
-            return replace(program, thorough=True)
-        return program
+        long = program.hot and job >= self.plan.long_job
+        return replace(program, thorough=True) if long else program
 
     def _blank_state(self) -> Tree:
         outputs = self.density.sample.outputs

@@ -38,6 +38,7 @@ class Batch(NamedTuple):
     num_steps: int
     ladders: int  # 0 for chains that never swap
     last_slots: np.ndarray  # of each run of slots that the host wants totals for
+    job: int = 0  # the evaluations that it is to make in all
 
 
 class Swept(NamedTuple):
@@ -131,9 +132,8 @@ def _swept(
     offers = sampler.draw_in_groups(path, offered) if offered else sampler.blank(sampler.plan.room)
     task, records = (CHUNK, path.likelihood), None
     for span in sampler.budget.slices(task, sweeps, weight=batch.num_steps * width):
-        moved = sampler.run(
-            CHUNK, _shared(sampler, batch, span, watched), together(noise, chains, offers)
-        )
+        shared = _shared(sampler, batch, span, watched)
+        moved = sampler.run(CHUNK, shared, together(noise, chains, offers), batch.job)
         chains, new = moved.select(lambda pair: pair[0]), moved.select(lambda pair: pair[1])
         records = devices.arrange(add_slices, together(records, new)) if records else new
     assert records
