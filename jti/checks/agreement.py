@@ -12,6 +12,7 @@ from jti.checks.thresholds import (
     ALARM,
     HOPELESS_MISFIT,
     NEGLIGIBLE,
+    THINNEST_SHARE,
     UNREACHED_SHARE,
 )
 from jti.modes.atlas import Mode
@@ -24,14 +25,26 @@ def stranded(leg: Leg, witnesses: Particles, log_prior_mass: float) -> np.ndarra
 
     A region's mass is at most its likelihood, so a chain left behind in a poor one is passed over.
     """
-    with np.errstate(all="ignore"):
-        log_weights = leg.path.log_weights(leg.path.from_model(witnesses))
-    own = leg.tally.integrand[-1, -256:]
+    log_weights, own = _weights_of_both(leg, witnesses)
     # A few chains that strayed into a missed mode must not make it look covered.
     middle, high = np.quantile(own, [0.5, 0.95])
     limit = min(own.max() + ABOVE_LARGEST, high + ABOVE_BULK * (high - middle + 1))
     matters = witnesses.log_likelihood + log_prior_mass > leg.estimate().value - NEGLIGIBLE
     return matters & ~(log_weights <= limit)
+
+
+def undervisited_share(leg: Leg, draws: Particles) -> float:
+    """By how much more of another leg's draws than of its own lie where a reference is thinnest.
+
+    Chains that come to such a region late leave the estimate low by about that share.
+    """
+    log_weights, own = _weights_of_both(leg, draws)
+    return float(np.mean(log_weights > np.quantile(own, 1 - THINNEST_SHARE)) - THINNEST_SHARE)
+
+
+def _weights_of_both(leg: Leg, others: Particles) -> tuple[np.ndarray, np.ndarray]:
+    with np.errstate(all="ignore"):
+        return leg.path.log_weights(leg.path.from_model(others)), leg.tally.integrand[-1, -256:]
 
 
 def importance_floor(leg: Leg) -> float:

@@ -33,6 +33,9 @@ HARMLESS_MISSED_SHARE = 0.01  # one slow chain in a far tail strands as many, wh
 # A draw is missed if its log weight passes the leg's own largest by the first of these, or their
 # 95th percentile by the second, both in nats and in multiples of its distance from their median.
 ABOVE_LARGEST, ABOVE_BULK = 2.0, 3.0
+# Where a leg has its heaviest tenth of weights, another's draws may be this much more common.
+# Sticky chains differ by 0.035 by chance, and a leg that was 0.2 nats low showed 0.16.
+THINNEST_SHARE, MAX_UNDERVISITED_SHARE = 0.1, 0.12
 CONVINCING_ROUND_TRIPS = 1000  # after which a prior leg that is high outranks the reference leg
 CONVINCING_SWEEPS = 1024
 UNREACHED_SHARE = math.exp(-4)  # the most that a mode may hold if no chain comes near its height

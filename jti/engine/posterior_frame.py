@@ -6,6 +6,7 @@ its scale falls. So chains run at β = 1, and their coordinates are refitted unt
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from jti.runtime.memory import LARGE_SIZE
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
-from jti.support.trees import concatenate
+from jti.support.trees import choose, concatenate
 from jti.tempering import tuning
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
@@ -57,15 +58,25 @@ class Frame(NamedTuple):
         return (last if path.warp is self.path.warp else self.path.to_model(last)).state
 
 
-def find_frame(sampler: Sampler, starts: np.ndarray, path: Path) -> Frame:
+def find_frame(
+    sampler: Sampler,
+    starts: np.ndarray,
+    path: Path,
+    stir: Callable[[np.ndarray], np.ndarray] | None = None,
+) -> Frame:
     """Runs chains on the posterior, from `starts` in the model's coordinates. `path` has no warp.
 
-    The frame's draws are by sweep and then chain.
+    The frame's draws are by sweep and then chain. `stir` makes other moves between the windows,
+    in the model's coordinates.
     """
     step_size, count = tuning.first_step_size(sampler), len(starts)
     chains = sampler.evaluate(path.labelled(starts), path).usable()
     chains, caution = chains.take(np.arange(count) % chains.length), np.ones(count)
     for window, thinning in enumerate(_WINDOWS):
+        if stir:
+            stirred = sampler.evaluate(stir(path.to_model(chains).state))
+            stirred = sampler.evaluate(path.from_model(stirred).state, path)
+            chains = choose(np.isfinite(stirred.log_prior), stirred, chains, np)
         kept, moving = [], Population.from_host(sampler.devices, chains)
         for draw in range(KEPT_SWEEPS):
             if draw % 4 == 0:

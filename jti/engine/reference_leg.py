@@ -13,6 +13,7 @@ from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.engine.straightening import straightened
 from jti.modes.atlas import Atlas, Mode
+from jti.modes.coordinate_annealing import roam
 from jti.modes.exploring import explore
 from jti.references.fitting import aligned_with_scores, balanced_gaussian, cloud, mixture_of, refit
 from jti.references.gaussian import Gaussian
@@ -40,6 +41,7 @@ BROAD_ODDS = 0.4  # of each broad component, against all the listed peaks
 # Only a draw that falls on an unlisted peak can show it, so the draws' own scatter is too small.
 # With 16 draws a cell, estimates were 0.004 to 0.023 low, which this makes an error of 0.015.
 UNSEEN_VARIANCE_PER_CELL = 0.0036
+ROAMING_STEPS = 256  # between windows; some dozens redraw each rugged coordinate
 LOST_MODE_NATS = 6.0  # a lighter mode than this is left to the heavy tails
 
 
@@ -81,7 +83,8 @@ class ReferenceBuilder:
         enough = MAX_PLAIN_BARRIER if self.sampler.plan.uses_gradients and not large else math.inf
         if at_modes and not ridges and self._score(at_modes) <= (False, enough):
             return self._finished(at_modes)
-        frame = find_frame(self.sampler, self._starts(modes, prior_draws, prior_leg), plain)
+        stir = None if self.atlas.jump_odds is None else self._roamed
+        frame = find_frame(self.sampler, self._starts(modes, prior_draws, prior_leg), plain, stir)
         legs = [at_modes, self._from_frame(frame, modes)]
         return self._finished(min(filter(None, legs), key=self._score, default=None))
 
@@ -149,6 +152,10 @@ class ReferenceBuilder:
             chains, rungs = Population.from_host(sampler.devices, fresh), prior_leg.rungs(sampler)
             fresh = retrace(sampler, prior_leg.path, rungs, chains).on_host(gradients=False)
         return np.concatenate([*starts, fresh.state])[:count]
+
+    def _roamed(self, states: np.ndarray) -> np.ndarray:
+        assert self.atlas.jump_odds is not None
+        return roam(self.sampler, self.atlas.scale, self.atlas.jump_odds, states, ROAMING_STEPS)
 
     def _by_mass(self, frame: Frame, modes: list[Mode]) -> Path:
         """The best fit of one component, one for each cluster of chains, or one for each mode."""

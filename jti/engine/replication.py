@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from jti.checks import problems, thresholds
-from jti.checks.agreement import fits_hopelessly
+from jti.checks.agreement import fits_hopelessly, undervisited_share
 from jti.engine.overlap import can_overlap, overlapped
 from jti.engine.rounds import Rounds
 from jti.engine.state import INHERITED, PRIOR, REFERENCE, Attempt, State
@@ -133,14 +133,21 @@ def _values_agree(first: Attempt, second: Attempt) -> bool:
     return abs(one.log_evidence - other.log_evidence) <= thresholds.LEGS_DIFFER * error + 1e-6
 
 
+def _covers(attempt: Attempt, draws: Particles) -> bool:
+    """Whether its leading leg goes where another attempt's draws are, and as often."""
+    if REFERENCE not in attempt.counted:
+        return True
+    return bool(
+        missed_by(attempt, draws).mean() <= tolerable_share(attempt)
+        and undervisited_share(attempt.leading, draws) <= thresholds.MAX_UNDERVISITED_SHARE
+    )
+
+
 def _agree(leader: Attempt, rounds: Rounds) -> bool:
     """In log Z, in covering each other's draws, and on every parameter."""
     pair = leader, rounds.attempt
     draws = [_draws(attempt) for attempt in pair]
-    if not _values_agree(*pair) or any(
-        missed_by(attempt, others).mean() > tolerable_share(attempt)
-        for attempt, others in zip(pair, draws[::-1])
-    ):
+    if not _values_agree(*pair) or not all(map(_covers, pair, draws[::-1])):
         return False
     columns = np.stack([rounds.parameters.columns(part.state).values for part in draws], 1)
     return bool(r_hat_and_drift(columns)[0].max() <= thresholds.MAX_R_HAT)

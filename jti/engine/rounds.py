@@ -145,7 +145,7 @@ class Rounds:
         leg, ladder = self.attempt.legs[name], self._fixed_ladder(name)
         estimate = leg.estimate()
         mendable = name == REFERENCE and self.attempt.repairs < MAX_REPAIRS and leg.reach == 1
-        if mendable and leg.sweeps >= 128:
+        if mendable and not leg.jumps and leg.sweeps >= 128:
             # Chains with short moves stick where the reference is too thin, so it is refitted.
             stuck = leg.path.integrand(leg.tally.draws.terms) > estimate.value + 5
             self.repair(leg.posterior_draws().take(stuck))

@@ -1,8 +1,8 @@
 """Annealing by one coordinate at a time, for a rugged surface such as a period search's.
 
 A blind point must have every coordinate right at once. A chain keeps the easy ones right while it
-tries value after value of the hard one. Only the search uses these chains, so they need not be
-exact.
+tries value after value of the hard one. No estimate uses these chains' draws, so they need not
+be exact.
 """
 
 from __future__ import annotations
@@ -77,17 +77,38 @@ def anneal_coordinates(
         steps: For each chain.
         team: How many neighbouring chains pool their finds, which several peaks in a row need.
     """
-    rng, groups = sampler.rng, sampler.devices.groups
-    count = USUAL_WIDTH * groups
-    starts = sampler.evaluate(sampler.draw_prior_states(count))
+    warm = 1 / (depth + 10)
+    log_betas = np.interp(np.arange(steps) / steps, [0, _APPROACH, 1], np.log([warm**2, warm, 1]))
+    starts = sampler.draw_prior_states(USUAL_WIDTH * sampler.devices.groups)
+    return _walked(sampler, starts, scale, jump_odds, np.exp(log_betas), team)
+
+
+def roam(
+    sampler: Sampler, scale: np.ndarray, jump_odds: np.ndarray, states: np.ndarray, steps: int
+) -> np.ndarray:
+    """The same moves at β = 1. They spread a coordinate that the data do not pin down, such as
+    the period of a planet that is not there, over barriers that HMC seldom crosses.
+    """
+    count = USUAL_WIDTH * sampler.devices.groups
+    rows = np.arange(-(-len(states) // count) * count).reshape(-1, count) % len(states)
+    ends = [_walked(sampler, states[part], scale, jump_odds, np.ones(steps), 1) for part in rows]
+    return np.concatenate(ends)[: len(states)]
+
+
+def _walked(
+    sampler: Sampler,
+    states: np.ndarray,
+    scale: np.ndarray,
+    jump_odds: np.ndarray,
+    betas: np.ndarray,
+    team: int,
+) -> np.ndarray:
+    rng, groups, count, steps = sampler.rng, sampler.devices.groups, len(states), len(betas)
+    starts = sampler.evaluate(states)
     parts = (
         np.split(leaf, groups) for leaf in (starts.state, starts.log_prior, starts.log_likelihood)
     )
     walkers = [_Walkers(*part) for part in zip(*parts)]
-    warm = 1 / (depth + 10)
-    betas = np.exp(
-        np.interp(np.arange(steps) / steps, [0, _APPROACH, 1], np.log([warm**2, warm, 1]))
-    )
     shape = _STEPS_PER_CALL, count
     for done in range(0, steps, _STEPS_PER_CALL):
         sampler.budget.require()

@@ -53,7 +53,7 @@ def anneal_until_recaptured(
         cells[symmetry.blocks] = cells[symmetry.blocks].max(0)
         atlas.merge_copies(symmetry, int(cells[symmetry.blocks[0]].argmax()))
     atlas.cells = float(cells.sum())
-    jump_odds = cells + SMOOTH_JUMPS * cells.mean()
+    atlas.jump_odds = jump_odds = cells + SMOOTH_JUMPS * cells.mean()
     settling = 128 * min(len(cells), 16)
     steps = effort * max(settling, EVALUATIONS_PER_CELL * cells.sum() / USUAL_CHAINS)
     for attempt, (length, team) in enumerate(ANNEALINGS):
