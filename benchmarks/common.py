@@ -1,5 +1,6 @@
 """What the studies share: x64, a description of the machine, and tables."""
 
+import argparse
 import os
 import platform
 import sys
@@ -21,6 +22,10 @@ def machine():
     if device.platform != "cpu":
         where = f"{jax.device_count()} × {device.device_kind}"
     return f"{where}, Python {sys.version.split()[0]}, JAX {jax.__version__}"
+
+
+def parser_for(usage):
+    return argparse.ArgumentParser(description=usage, formatter_class=argparse.RawTextHelpFormatter)
 
 
 def timed(function, *args, **options):

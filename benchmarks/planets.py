@@ -4,7 +4,6 @@ python -m benchmarks.planets --planets 1 2 --seeds 10
 python -m benchmarks.planets --planets 3 --priors broad --seeds 5
 """
 
-import argparse
 import itertools
 import math
 
@@ -14,7 +13,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 import jti
-from benchmarks.common import machine, print_header, print_row, timed
+from benchmarks.common import machine, parser_for, print_header, print_row, timed
 from benchmarks.problems import Problem, normal, read
 
 PERIODS = {
@@ -79,9 +78,7 @@ def planets(count, priors):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--planets", type=int, nargs="+", default=[1, 2], choices=[1, 2, 3])
     parser.add_argument("--priors", nargs="+", default=list(PERIODS), choices=PERIODS)
     parser.add_argument("--seeds", type=int, default=10)

@@ -8,7 +8,6 @@ Each tool has a fresh process for each problem. Its first run is timed cold, and
 give its error and its warm time.
 """
 
-import argparse
 import csv
 import math
 import re
@@ -20,14 +19,15 @@ import numpy as np
 
 from benchmarks import gallery
 from benchmarks.applied import APPLIED
-from benchmarks.common import SCRATCH, machine, print_header, print_row
+from benchmarks.common import SCRATCH, machine, parser_for, print_header, print_row
 from benchmarks.peers import PEERS, USUAL_NUTS, ours
-from benchmarks.problems import MissingData
+from benchmarks.planets import planets
+from benchmarks.problems import MissingData, period_search
 from benchmarks.trials import measure
 
 TARGET, MISS = 0.05, 0.5  # in nats
 MOST_MISSES = 0.2  # of the runs; so few are left out, since a user might have noticed them
-CAP_SECONDS = 120
+RIGHT = 0.2  # in nats, for the table of rugged problems
 COLUMNS = ["problem", "tool", "budget", "log_evidence", "evaluations", "seconds", "truth", "error"]
 UNTUNED = {
     build.__name__.replace("_", " "): partial(gallery.problem, build)
@@ -38,6 +38,10 @@ UNTUNED = {
         gallery.zero_inflated_counts,
         gallery.correlated_measurements,
     )
+}
+RUGGED = {
+    "period search": partial(period_search, 1, 5.3),
+    "one planet": partial(planets, 1, "broad"),
 }
 TOOLS = {"jti": (ours, [TARGET]), **PEERS}
 
@@ -52,7 +56,7 @@ def load(path):
     return {name: {key: np.array(rows) for key, rows in own.items()} for name, own in cells.items()}
 
 
-def run_all(path, problems, tools, seeds, seconds):
+def run_all(path, problems, tools, limits):
     done = load(path)
     with path.open("a", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
@@ -67,9 +71,8 @@ def run_all(path, problems, tools, seeds, seconds):
                 print(f"{name}: skipped, {reason}")
                 continue
             for tool, budget in cells:
-                limits = {"cap": CAP_SECONDS, "allowance": 0, "seconds": seconds, "most": seeds}
                 rows, stop = measure(build, TOOLS[tool][0], budget, **limits)
-                for row in [[math.nan] * 3] * 3 if stop else rows:
+                for row in rows + [[math.nan] * 3] * bool(stop):
                     numbers = np.round([*row, problem.truth, problem.truth_error], 4)
                     writer.writerow([name, tool, budget, *numbers])
                 print(name, tool, budget, stop, flush=True)
@@ -88,7 +91,7 @@ def score(rows, truth, truth_error):
     """Seconds to the target, or infinity for a tool that has failed the problem."""
     errors, seconds = rows[:, 0] - truth, rows[:, 2]
     near = np.abs(errors) <= MISS
-    if np.mean(~near) > MOST_MISSES:
+    if np.mean(~near) > MOST_MISSES or len(rows) < 2:
         return math.inf
     bias = max(abs(errors[near].mean()) - 2 * truth_error, 0)
     squared = errors[near].var() + bias**2
@@ -115,7 +118,21 @@ def report(results):
         ratios += [ratio] * (0 < ratio < math.inf)
         cells = ["failed" if row.get(tool) == math.inf else row.get(tool, "–") for tool in tools]
         print_row(name, *cells, ratio if 0 < ratio < math.inf else "–")
-    print_row("**geometric mean**", *[""] * len(tools), float(np.exp(np.mean(np.log(ratios)))))
+    if ratios:
+        print_row("**geometric mean**", *[""] * len(tools), float(np.exp(np.mean(np.log(ratios)))))
+
+
+def report_rugged(results):
+    print()
+    print_header("problem", "tool", "budget", f"within {RIGHT}", "first call, s", "later calls, s")
+    for name in filter(results.__contains__, RUGGED):
+        for (tool, budget), rows in results[name].items():
+            right = f"{(np.abs(rows[:, 0] - rows[:, 3]) < RIGHT).sum()} of {len(rows)}"
+            seconds = rows[np.isfinite(rows[:, 2]), 2]
+            times = [
+                float(np.median(part)) if len(part) else "–" for part in np.split(seconds, [1])
+            ]
+            print_row(name, tool, budget, right, *times)
 
 
 def plot(results, path):
@@ -139,13 +156,12 @@ def plot(results, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--report", action="store_true")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--seconds", type=float, default=60, help="for each tool's warm runs")
+    parser.add_argument("--cap", type=float, default=120, help="seconds for one run")
     parser.add_argument("--only", default="", help="a pattern for the problems' names")
     parser.add_argument("--tools", default="bridge", help="a pattern for the peers' names")
     given = parser.parse_args()
@@ -160,14 +176,16 @@ def main():
             path.unlink(missing_ok=True)
         problems = {
             name: build
-            for name, build in (APPLIED | UNTUNED).items()
+            for name, build in (APPLIED | UNTUNED | RUGGED).items()
             if re.search(given.only, name)
         }
         tools = ["jti", *(tool for tool in PEERS if re.search(given.tools, tool))]
-        run_all(path, problems, tools, given.seeds, given.seconds)
+        limits = {"cap": given.cap, "allowance": 0, "seconds": given.seconds, "most": given.seeds}
+        run_all(path, problems, tools, limits)
     if not (results := load(path)):
         parser.error(f"{path} holds no runs yet.")
     report(results)
+    report_rugged(results)
     plot(results, picture)
 
 

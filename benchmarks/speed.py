@@ -5,7 +5,6 @@ python -m benchmarks.speed --quick    # minutes
 python -m benchmarks.speed --report   # the tables and the plot, from what has been measured
 """
 
-import argparse
 import json
 import math
 import re
@@ -13,7 +12,7 @@ import time
 
 import numpy as np
 
-from benchmarks.common import SCRATCH, machine, print_header, print_row
+from benchmarks.common import SCRATCH, machine, parser_for, print_header, print_row
 from benchmarks.peers import OURS, PEERS, USUAL_NUTS
 from benchmarks.problems import HELD_OUT, PROBLEMS, MissingData
 from benchmarks.trials import measure
@@ -231,9 +230,7 @@ def plot(results, path):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for(__doc__)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--report", action="store_true")
     parser.add_argument("--fresh", action="store_true", help="forget earlier measurements")

@@ -127,6 +127,8 @@ class Sampler:
             SAMPLE, (self.data, span), self.devices.arrange(_seeds, seed, 0, room=room)
         )
         self.start_compiling(EVALUATE, (self.context(PRIOR_PATH), span), states)
+        few = self.blank(self._room_for_few()).select(lambda particles: particles.state)
+        self.start_compiling(EVALUATE, (self.context(PRIOR_PATH), span), few)
         for program in others:
             self.start_compiling(*program)
         few = self.blank(min(room, _REPORTED_AT_ONCE)).select(lambda particles: particles.state)
@@ -198,12 +200,13 @@ class Sampler:
 
     def evaluate_raw(self, states: Tree, path: Path = PRIOR_PATH) -> Particles:
         self.budget.require()
-        states, context, room = self.as_states(states), self.context(path), self.plan.room
+        states, context = self.as_states(states), self.context(path)
+        # Only the search makes so many small calls that a second compilation pays.
+        few = path.warp is None and length(states) < self.plan.room
         found = self._map_rows(
             lambda rows, each: self._in_slices(EVALUATE, context, rows, each, path.likelihood),
             states,
-            # A whole room of huge states takes longer to clear than a few take to evaluate.
-            min(2 * self.plan.together, room) if self.density.size > HUGE_SIZE else room,
+            self._room_for_few() if few else self.plan.room,
         )
         self.spend(found.length)
         return found._replace(state=states)
@@ -284,6 +287,11 @@ class Sampler:
             return replace(program, seldom=True)
         long = program.hot and job >= self.plan.long_job
         return replace(program, thorough=True) if long else program
+
+    def _room_for_few(self) -> int:
+        """A whole room of huge states takes longer to clear than a few take to evaluate."""
+        room = self.plan.room
+        return min(2 * self.plan.together, room) if self.density.size > HUGE_SIZE else room
 
     def _blank_state(self) -> Tree:
         outputs = self.density.sample.outputs

@@ -163,12 +163,21 @@ def lie_elsewhere(attempt):
     attempt.leading.tally.draws.terms[::8, 1] += 30
 
 
+def lie_more_often_at_the_edge(attempt):
+    """No one draw is out of the leader's range, but a fifth of them are at its top."""
+    leader, draws = finished(TWO_MODES.model).state.leader.leading, attempt.leading.tally.draws
+    edge = np.quantile(leader.tally.integrand[-1], 0.95)
+    draws.terms[::5, 1] += edge - leader.path.log_weights(draws)[::5]
+
+
 def differ_on_a_parameter(attempt):
     states = attempt.leading.tally.draws.state
     states[:, 0] = np.abs(states[:, 0]) + 0.3
 
 
-@pytest.mark.parametrize("damage", [differ_in_value, lie_elsewhere, differ_on_a_parameter])
+@pytest.mark.parametrize(
+    "damage", [differ_in_value, lie_elsewhere, lie_more_often_at_the_edge, differ_on_a_parameter]
+)
 def test_replicates_that_disagree_are_flagged_and_then_mended(damage, assert_right):
     run = finished(TWO_MODES.model)
     damage(run.state.replicate)
