@@ -27,9 +27,10 @@ def gathered(batches: Iterable[_Batch], rows: int) -> _Batch:
     for batch in batches:
         if whole is None:
             whole = jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape[1:]), leaf.dtype), batch)
-        for target, leaf in zip(*map(jax.tree.leaves, (whole, batch))):
+        leaves = jax.tree.leaves(batch)  # of which a model without parameters reports none
+        for target, leaf in zip(jax.tree.leaves(whole), leaves):
             target[done : done + len(leaf)] = leaf
-        done += length(batch)
+        done += max(map(len, leaves), default=0)
     return whole
 
 
