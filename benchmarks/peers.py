@@ -35,6 +35,8 @@ def _unit_cube(model):
             return part.loc + part.scale_tril @ ndtri(uniforms)
         if isinstance(part, dist.Dirichlet):  # all concentrations here are 1
             return jnp.log(uniforms) / jnp.log(uniforms).sum()
+        if isinstance(part, dist.Weibull):
+            return part.scale * (-jnp.log1p(-uniforms)) ** (1 / part.concentration)
         return part.icdf(uniforms)
 
     def log_likelihood(uniforms):
