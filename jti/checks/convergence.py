@@ -16,6 +16,7 @@ from jti.estimators.ratios import pareto_k
 from jti.support.errors import Problem
 from jti.tempering.leg import Leg
 
+_MOST_RANKED = 2**22  # numbers, which take about a second
 _SHORT_LEG = 32  # sweeps; in a longer one, a high R-hat may call for other remedies than length
 _FEW_ROUND_TRIPS = "too few round trips"
 
@@ -128,7 +129,8 @@ def mixing_problems(name: str, leg: Leg, parameters: Parameters) -> list[Problem
     if len(columns.values) < 4 * leg.watched:
         return []  # so short a leg has too few round trips
     series = columns.values.reshape(-1, leg.watched, columns.values.shape[1])
-    spread, chance = r_hat_and_drift(series)
+    thinning = max(min(series.size // _MOST_RANKED, len(series) // 8), 1)
+    spread, chance = r_hat_and_drift(series[::thinning])
     leg.r_hat = float(spread.max())
     if leg.r_hat > thresholds.MAX_R_HAT:
         detail = (

@@ -34,7 +34,7 @@ HARMLESS_MISSED_SHARE = 0.01  # one slow chain in a far tail strands as many, wh
 # 95th percentile by the second, both in nats and in multiples of its distance from their median.
 ABOVE_LARGEST, ABOVE_BULK = 2.0, 3.0
 # Where a leg has its heaviest tenth of weights, another's draws may be this much more common.
-# Sticky chains differ by 0.035 by chance, and a leg that was 0.2 nats low showed 0.16.
+# With 150 effective draws the noise is 0.035, and a leg that was 0.2 nats low showed 0.16.
 THINNEST_SHARE, MAX_UNDERVISITED_SHARE = 0.1, 0.12
 CONVINCING_ROUND_TRIPS = 1000  # after which a prior leg that is high outranks the reference leg
 CONVINCING_SWEEPS = 1024

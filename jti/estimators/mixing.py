@@ -9,7 +9,6 @@ from jti.support.trees import in_blocks
 
 # A discrete value this rare has too few visits to judge, and too little mass to matter.
 _RARE = 0.02
-_MOST_RANKED = 2**22  # numbers, which take about a second
 _STEADY_CHANCE = 1e-3  # of a false alarm, which only lengthens a warm-up
 
 
@@ -57,8 +56,7 @@ def r_hat_and_drift(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores = normal_scores(np.moveaxis(by_parameter, 0, -1))
         return r_hat(scores), chance_of_drift(scores)
 
-    thinning = max(min(draws.size // _MOST_RANKED, len(draws) // 8), 1)
-    return in_blocks(judged, np.moveaxis(draws[::thinning], -1, 0))
+    return in_blocks(judged, np.moveaxis(draws, -1, 0))
 
 
 def chance_of_drift(scores: np.ndarray) -> np.ndarray:

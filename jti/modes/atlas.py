@@ -76,9 +76,8 @@ class Atlas:
     recaptures: int = 0
     cells: float = 0.0  # on a rugged surface, how many narrow peaks would fit in the prior
     jump_odds: np.ndarray | None = None  # there, how often to redraw each coordinate
-    symmetry: Symmetry | None = (
-        None  # modes are listed once, with the blocks' first column in order
-    )
+    # With one, modes are listed once, with the blocks' first column in order.
+    symmetry: Symmetry | None = None
 
     @property
     def places(self) -> np.ndarray:
