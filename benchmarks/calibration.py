@@ -14,8 +14,15 @@ from benchmarks.applied import APPLIED
 from benchmarks.common import machine, print_header, print_row
 from benchmarks.hierarchies import random_hierarchy
 from benchmarks.problems import PROBLEMS, MissingData, random_model
+from benchmarks.rugged import random_narrow_mode, random_period_search
 from jti.runtime import memory
 
+GENERATORS = {
+    "random models": random_model,
+    "random hierarchies": random_hierarchy,
+    "random period searches": random_period_search,
+    "random narrow modes": random_narrow_mode,
+}
 NAMES = [
     "radiata 1",
     "pima 2",
@@ -37,11 +44,9 @@ NAMES = [
     "eggbox",
     "shells 10",
     "galaxies 3 pooled",
-    "random models",
-    "random hierarchies",
+    *GENERATORS,
     *APPLIED,
 ]
-GENERATORS = {"random models": random_model, "random hierarchies": random_hierarchy}
 
 
 def study(name, seeds, **options):

@@ -260,36 +260,6 @@ def eggbox():
     )
 
 
-def _sinusoid_likelihood(params, times, y):
-    angles = 2 * math.pi * times / params["period"] + params["phase"]
-    return gaussian_likelihood(y, params["amplitude"] * jnp.cos(angles), 1)
-
-
-def period_search(seed, period, amplitude=2.0):
-    """A sinusoid seen on 36 nights of 800.
-
-    Its two quadratures have independent N(0, 3) priors, so given the period it is a regression.
-    """
-    rng = np.random.default_rng([2027, 2, seed])
-    times = rng.choice(800, 36, replace=False) - 400 + rng.normal(0, 0.05, 36)
-    y = amplitude * np.cos(2 * math.pi * times / period + rng.uniform(0, 6)) + rng.normal(size=36)
-    frequencies, terms = np.linspace(1 / 400, 2, 200_001), []
-    for part in np.array_split(frequencies, 20):
-        angles = 2 * math.pi * part[:, None] * times
-        design = np.stack([np.cos(angles), np.sin(angles)], 1)
-        precision, projected = design @ design.swapaxes(1, 2) + np.eye(2) / 9, design @ y[:, None]
-        explained = (projected * np.linalg.solve(precision, projected)).sum((1, 2))
-        terms.append((explained - np.linalg.slogdet(9 * precision)[1]) / 2 - np.log(part))
-    truth = stats.norm.logpdf(y).sum() + special.logsumexp(np.concatenate(terms))
-    truth += math.log((frequencies[1] - frequencies[0]) / math.log(800))
-    prior = {
-        "period": dist.LogUniform(0.5, 400.0),
-        "amplitude": dist.Weibull(3 * math.sqrt(2), 2.0),
-        "phase": dist.Uniform(0, 2 * math.pi),
-    }
-    return Problem(jti.Model(prior, _sinusoid_likelihood, (times, y)), truth, 1e-4)
-
-
 def _many_factors_likelihood(x, noise):
     return normal(5.0, x.prod(), noise)
 

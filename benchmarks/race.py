@@ -22,7 +22,8 @@ from benchmarks.applied import APPLIED
 from benchmarks.common import SCRATCH, machine, parser_for, print_header, print_row
 from benchmarks.peers import PEERS, USUAL_NUTS, ours
 from benchmarks.planets import planets
-from benchmarks.problems import MissingData, period_search
+from benchmarks.problems import MissingData
+from benchmarks.rugged import period_search
 from benchmarks.trials import measure
 
 TARGET, MISS = 0.05, 0.5  # in nats

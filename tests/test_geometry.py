@@ -16,12 +16,12 @@ from benchmarks.problems import (
     bumps,
     cauchy_product,
     normal,
-    period_search,
     product_sheet,
     ring,
     shells,
     uneven_product,
 )
+from benchmarks.rugged import period_search
 
 slow = pytest.mark.slow
 
