@@ -66,7 +66,8 @@ class Rounds:
 
     def survey(self) -> None:
         sampler, attempt = self.sampler, self.attempt
-        compile_ahead(sampler, ranking=self.options.path == "both")
+        if self.is_first:
+            compile_ahead(sampler, ranking=self.options.path == "both")
         effort = self.options.search * attempt.effort
         found = survey(
             sampler, self.model, PRIOR_DRAWS, effort, improper=bool(self.options.improper)

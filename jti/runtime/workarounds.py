@@ -15,7 +15,7 @@ from jax import lax
 from jax.lax import linalg
 
 from jti.runtime import elementary
-from jti.support.xla import WITHOUT_YNNPACK
+from jti.support.xla import ONLY_YNNPACK_PRODUCTS
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 _BEFORE_0_12 = jax.__version_info__ < (0, 12)
@@ -40,8 +40,9 @@ def compiler_options(
         skipped.append("cpu-parallel-task-assigner")
         if has_fft:  # which waits for the thread pool from inside it, as LAPACK does below
             options["xla_cpu_multi_thread_eigen"] = False
-    if _BEFORE_0_12 or plain:
-        options |= WITHOUT_YNNPACK
+        options |= ONLY_YNNPACK_PRODUCTS
+    if plain:
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
     if skipped:
         options["xla_disable_hlo_passes"] = ",".join(skipped)
     # Compiling takes most of a small model's first run. These cut it by a third for about a

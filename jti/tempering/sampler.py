@@ -108,6 +108,7 @@ class Sampler:
         self._contexts: WeakKeyDictionary[Path, Context] = WeakKeyDictionary()
         self._drawables: WeakKeyDictionary[Path, Drawable] = WeakKeyDictionary()
         self.drafts_left = 0  # the evaluations that unoptimised programs are still to make
+        self.foreseen = 0  # the evaluations that the run is expected to make, if they are many
         self._blanks: dict[int, Grouped[Particles]] = {}
 
     @property
@@ -285,7 +286,7 @@ class Sampler:
         """Chosen by counts, not by times, since versions round differently."""
         if program.has_draft and self.drafts_left > 0:
             return replace(program, seldom=True)
-        long = program.hot and job >= self.plan.long_job
+        long = program.hot and max(job, self.foreseen) >= self.plan.long_job
         return replace(program, thorough=True) if long else program
 
     def _room_for_few(self) -> int:

@@ -21,7 +21,7 @@ from jti.apps.structure.summed.cloud import APART, CHAINS, Cloud, squared_distan
 from jti.apps.structure.summed.model import Data, Layers
 from jti.apps.structure.summed.panel import Panel
 from jti.support.trees import Array, Tree, take
-from jti.support.xla import WITHOUT_YNNPACK
+from jti.support.xla import ONLY_YNNPACK_PRODUCTS
 
 # Windows, as the sweeps between a chain's kept draws. Early fits are soon out of date.
 _OPENING = (1,) * 8 + (2,) * 6 + (4,) * 3
@@ -32,7 +32,7 @@ _KEPT = 8  # draws from each chain in a window
 _LAST_KEPT, _LAST_WINDOW, _MOST_LAST = 96, 4, 10
 _NATS_PER_SWEEP = 4  # of the gap between the bounds; annealing at this pace leaves about 10
 
-_compiled = partial(jax.jit, compiler_options=WITHOUT_YNNPACK)
+_compiled = partial(jax.jit, compiler_options=ONLY_YNNPACK_PRODUCTS)
 _log_ratios = _compiled(model.log_ratios)
 
 
