@@ -68,6 +68,15 @@ def random_period_search(seed):
     return period_search(seed, period, amplitude, 2 + seed % 5, rng.choice(list(CADENCES)))
 
 
+def in_a_box(problem, half_width):
+    """`bumps` under a uniform prior, whose logit makes no mode Gaussian and every tail heavy."""
+    log_weights, centres, scales = problem.model.args
+    inside = stats.norm.cdf(half_width, [centres, -centres], scales[:, None]).sum(0) - 1
+    truth = special.logsumexp(log_weights + np.log(inside / (2 * half_width)).sum(1))
+    prior = dist.Uniform(-half_width, half_width).expand(centres.shape[1:])
+    return Problem(jti.Model(prior, problem.model.log_likelihood, problem.model.args), truth)
+
+
 def random_narrow_mode(seed):
     """A mode 5 to 12 times narrower than a wide one, and 3 to 5 of its widths from it."""
     rng, size = np.random.default_rng([2027, 4, seed]), 2 + seed % 5

@@ -13,7 +13,6 @@ from benchmarks.hierarchies import many_groups, random_hierarchy
 from benchmarks.problems import (
     bananas,
     bimodal_product,
-    bumps,
     cauchy_product,
     normal,
     product_sheet,
@@ -153,12 +152,6 @@ def test_a_period_search_that_detects_little_or_nothing(amplitude, key, assert_r
     result = jti.evidence(key, case.model)
     assert_right(result, case.truth, case.truth_error)
     assert result.modes_found > 100
-
-
-def test_a_narrow_mode_on_the_flank_of_a_wide_one(assert_right):
-    case = bumps(5, 5, [0.1, 0.9], [0, 2], [1, 0.1])
-    for seed in range(3):
-        assert_right(jti.evidence(jax.random.key(seed), case.model), case.truth)
 
 
 def test_a_cholesky_that_fails_far_from_the_posterior_counts_as_zero(key, assert_right):

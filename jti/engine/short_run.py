@@ -7,6 +7,7 @@ and a reference leg of one rung. A model that shows any sign of trouble is left 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -22,7 +23,7 @@ from jti.engine.state import REFERENCE
 from jti.estimators.guarded import Estimate, estimate
 from jti.model.density import Data
 from jti.modes import surprise
-from jti.modes.climb import climb
+from jti.modes.climb import MAX_STEPS, climb
 from jti.modes.laplace import differences
 from jti.references.fitting import mixture_of
 from jti.references.gaussian import Gaussian
@@ -57,9 +58,9 @@ class _Fits(NamedTuple):
 
 
 def _rank(plan: Plan, data: Data, common: Tree, own: Tree) -> tuple[Array, Array]:
-    (lanes, rounds), (origin, pool, height, mean, whitener) = common, own
+    (lanes, rounds), (origin, pools, height, mean, whitener) = common, own
     known = PackedMixture(1, None, height[None], mean[None], whitener[None])
-    sieve = surprise.Sieve(data, pool, known, *rounds)
+    sieve = surprise.Sieve(data, pools, known, *rounds)
     return surprise.rank(plan, sieve, lanes._replace(origin=origin))
 
 
@@ -92,25 +93,33 @@ def _are_ordinary(draws: Particles) -> np.ndarray:
 
 
 def _climb(
-    stack: Stack, models: np.ndarray, starts: np.ndarray, scale: np.ndarray, prior_weight: Tree = 1
+    stack: Stack,
+    models: np.ndarray,
+    starts: np.ndarray,
+    scale: np.ndarray,
+    prior_weight: Tree = 1,
+    seen: Callable[[Particles, np.ndarray], Particles] = lambda found, places: found,
+    steps: int = MAX_STEPS,
 ) -> np.ndarray:
+    """`seen` makes another surface from the terms, given each one's place among `models`."""
     trials = starts.copy()
 
     def evaluate(states: np.ndarray, climbers: np.ndarray) -> Particles:
-        place, row = np.divmod(climbers, ROWS)
-        trials[place, row], (busy, place) = states, np.unique(place, return_inverse=True)
-        return cleaned(stack.evaluate_raw(models[busy], trials[busy]).take((place, row)), np)
+        places, row = np.divmod(climbers, ROWS)
+        trials[places, row], (busy, place) = states, np.unique(places, return_inverse=True)
+        found = stack.evaluate_raw(models[busy], trials[busy]).take((place, row))
+        return seen(cleaned(found, np), places)
 
     weights = np.tile([1.0, 1.0, 0.0], (len(models), ROWS, 1))
     weights[..., 0] = prior_weight
     units = np.repeat(scale[:, 0], ROWS, 0)
-    ends = climb(evaluate, starts.reshape(units.shape), weights.reshape(-1, 3), units)
+    ends = climb(evaluate, starts.reshape(units.shape), weights.reshape(-1, 3), units, steps)
     return ends.reshape(starts.shape)
 
 
 def _search(stack: Stack, models: np.ndarray, draws: Particles) -> _Fits:
     """Fits for the models whose climbs, from blind and from surprising points, end in one mode."""
-    sampler, (centre, scale) = stack.sampler, _centre_and_scale(draws)
+    centre, scale = _centre_and_scale(draws)
     starts = _climb(stack, models, draws.state[:, :ROWS], scale, np.arange(ROWS) % 2)
     ends = cleaned(stack.evaluate_raw(models, _climb(stack, models, starts, scale)), np)
     best = ends.take((np.arange(len(models)), ends.log_posterior.argmax(1)))
@@ -125,21 +134,38 @@ def _search(stack: Stack, models: np.ndarray, draws: Particles) -> _Fits:
     prior_curvature, turn = np.linalg.eigh(_symmetric(change.mT @ hessians[0] @ change))
     fits = _Fits(models, mean, factor @ turn, prior_curvature, draws.take(np.s_[:, :ROWS]))
 
-    lanes, pulls = surprise.lay_lanes(sampler.rng, surprise.LANES_PER_GROUP, PRIOR_DRAWS)
-    each_round = surprise.LANES_PER_GROUP * surprise.points_per_round(sampler.plan)
-    rounds = math.ceil(_ranked_points(stack) / each_round)
-    origin = centre + pulls[:, None] * (mean[:, None] - centre)
-    own = origin, draws.state - centre, best.log_posterior, mean, np.linalg.inv(fits.factor)
-    common = sampler.floats(lanes), np.array([0, rounds], np.int32)
-    points, surprises = stack.map(_RANK, models, common, own, each_round)
-    stack.evaluations[models] += rounds * each_round
-    starts = np.take_along_axis(points, np.argsort(-surprises)[:, :ROWS, None], 1)
+    starts = _surprising_points(stack, fits, best.log_posterior, draws.state, centre)
     everyone = np.concatenate([ends.state, _climb(stack, models, starts, scale)], 1)
     alone = ((fits.whiten(everyone) ** 2).sum(2) < 1).all(1)
     # A prior's tails can be far wider than its curvature at the mode says.
     widest = fits.whiten(draws.state).var(1)
     fits = fits._replace(prior_curvature=np.clip(np.maximum(prior_curvature, 1 / widest), 1e-30, 1))
     return take(fits, peaked & alone)
+
+
+def _surprising_points(
+    stack: Stack, fits: _Fits, heights: np.ndarray, prior_states: np.ndarray, centre: np.ndarray
+) -> np.ndarray:
+    sampler, models, whiteners = stack.sampler, fits.model, np.linalg.inv(fits.factor)
+    count = surprise.LANES_PER_GROUP
+    lanes, pulls = surprise.lay_lanes(sampler.rng, count, *prior_states.shape[1:])
+    each_round = count * surprise.points_per_round(sampler.plan)
+    rounds = math.ceil(_ranked_points(stack) / each_round)
+    origin = centre + pulls[:, None] * (fits.mean[:, None] - centre)
+    pools = surprise.pools_of(sampler.rng, prior_states - centre, fits.factor)
+    common = sampler.floats(lanes), np.array([0, rounds], np.int32)
+    own = origin, pools, heights, fits.mean, whiteners
+    states, surprises = stack.map(_RANK, models, common, own, each_round)
+    stack.evaluations[models] += rounds * each_round
+
+    def excess(found: Particles, places: np.ndarray) -> Particles:
+        white = np.einsum("nij,nj->ni", whiteners[places], found.state - fits.mean[places])
+        slope = -np.einsum("nij,ni->nj", whiteners[places], white)
+        return surprise.log_excess(found, heights[places] - np.vecdot(white, white) / 2, slope)
+
+    starts = surprise.leaders(states, surprises, ROWS // surprises.shape[1])
+    unit = surprise.EXCESS_UNIT * np.linalg.norm(fits.factor, axis=2)[:, None]
+    return _climb(stack, models, starts, unit, seen=excess, steps=surprise.EXCESS_STEPS)
 
 
 def _ranked_points(stack: Stack) -> int:

@@ -103,9 +103,9 @@ def widen_search(
         if not 0 < known < atlas.capacity:
             break
         each = max(_climbs(effort) // 2, known * min(attempt, 1))
-        surprising = surprising_points(sampler, atlas, pool, points)
-        # Half the starts are blind, since a heavy tail is surprising everywhere.
-        explore(sampler, atlas, np.concatenate([surprising[:each], blind[:each]]))
+        surprising = surprising_points(sampler, atlas, pool, points, each)
+        # Some starts are blind, since a heavy tail is surprising everywhere.
+        explore(sampler, atlas, np.concatenate([surprising, blind[:each]]))
         barren = barren + 1 if atlas.pieces <= known else 0
         if barren >= (1 if len(atlas.modes) == 1 else BARREN_SEARCHES):
             break
