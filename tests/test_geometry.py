@@ -20,7 +20,7 @@ from benchmarks.problems import (
     shells,
     uneven_product,
 )
-from benchmarks.rugged import period_search
+from benchmarks.rugged import period_search, random_period_search
 
 slow = pytest.mark.slow
 
@@ -152,6 +152,12 @@ def test_a_period_search_that_detects_little_or_nothing(amplitude, key, assert_r
     result = jti.evidence(key, case.model)
     assert_right(result, case.truth, case.truth_error)
     assert result.modes_found > 100
+
+
+@slow
+def test_a_narrow_top_that_barely_stands_above_the_other_peaks(key, assert_right):
+    case = random_period_search(40018)
+    assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
 
 
 def test_a_cholesky_that_fails_far_from_the_posterior_counts_as_zero(key, assert_right):

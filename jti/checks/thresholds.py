@@ -45,7 +45,7 @@ MAX_PLAIN_BARRIER = 1.5  # a reference that makes under two swaps in five is a p
 HOPELESS_MISFIT = 10.0  # the scatter in nats about a Laplace fit that no refitting will mend
 MAX_PLAIN_RUNGS = 8  # a prior leg that leads over more has room for a transition
 MAX_REPLICATES = 6  # if so many have disagreed, one that agrees is luck
-RECAPTURES = 3  # chains of a fresh search that must end in the heaviest mode
+RECAPTURES = 3  # chains of a fresh search, or fresh scans, that must end in the heaviest mode
 
 # The model.
 PRIOR_DRIFT = 6.0  # in standard errors, over two moments of every coordinate

@@ -8,7 +8,7 @@ import numpy as np
 
 from jti.checks.thresholds import RECAPTURES
 from jti.modes import ruggedness
-from jti.modes.aliases import scan_for_peaks
+from jti.modes.aliases import scan_for_peaks, unrest
 from jti.modes.atlas import Atlas, Mode
 from jti.modes.climb import climb_from
 from jti.modes.coordinate_annealing import anneal_coordinates
@@ -65,7 +65,7 @@ def anneal_until_recaptured(
         ends, heights = _climb_from_ends(sampler, atlas, ends, cells)
         news = _is_news(atlas, known, mass, ends, heights, cells > 0)
         top = atlas.heaviest
-        found = _on_peak(top, ends, heights, cells > 0) | (heights > top.height - _SHORT_OF_THE_TOP)
+        found = _at_peak(top, ends, heights, cells > 0) | (heights > top.height - _SHORT_OF_THE_TOP)
         hits = int(found.reshape(-1, team).any(1).sum())
         atlas.annealed += len(ends)
         atlas.recaptures = 0 if news else atlas.recaptures + hits
@@ -83,20 +83,33 @@ def anneal_until_recaptured(
 def _scan_until_barren(
     sampler: Sampler, atlas: Atlas, cells: np.ndarray, effort: float, prior_states: np.ndarray
 ) -> None:
-    """Each scan starts from another of the heaviest peaks, and climbs only those that are new."""
+    """Each scan starts from another of the heaviest peaks, and climbs only those that are new.
+
+    A lone rugged coordinate keeps nothing of the peak that its scan starts from. Such scans can
+    then recapture a top that stands too little above the floor to attract annealed chains.
+    """
+    rugged, hits = cells > 0, 0
+    lone = rugged.sum() == 1
     for attempt in range(MAX_SCANS):
         known = sorted(atlas.modes, key=lambda mode: -mode.log_mass)
-        top = known[attempt % min(atlas.pieces, len(known))].shape.mean
+        top, start = known[0], known[attempt % min(atlas.pieces, len(known))]
         peaks = [mode for mode in known if not mode.curved]
-        for coordinate in np.flatnonzero(cells).tolist():
-            fineness = effort * cells[coordinate]
-            found = atlas.in_order(scan_for_peaks(sampler, top, coordinate, fineness, prior_states))
+        for coordinate in np.flatnonzero(rugged).tolist():
+            fineness, odds = effort * cells[coordinate], unrest(known)
+            found = scan_for_peaks(
+                sampler, start.shape.mean, coordinate, fineness, prior_states, odds
+            )
+            found = atlas.in_order(found)
+            hits += start is not top and bool(_on_peak(top, found[:SCAN_CLIMBS], rugged).any())
             for mode in peaks:
-                found = found[~_on_peak(mode, found, np.array(mode.height), cells > 0)]
+                found = found[~_on_peak(mode, found, rugged)]
             if len(found):
                 _climb_from_ends(sampler, atlas, found[:SCAN_CLIMBS], cells)
         new = [mode.log_mass for mode in atlas.modes if mode not in known and not mode.curved]
-        if max(new, default=-math.inf) < atlas.sure_log_mass + math.log(BARREN_SHARE):
+        barren = max(new, default=-math.inf) < atlas.sure_log_mass + math.log(BARREN_SHARE)
+        hits *= atlas.heaviest is top
+        atlas.recaptured |= bool(lone and barren and hits >= RECAPTURES)
+        if barren and (atlas.recaptured or not lone):
             return
 
 
@@ -105,14 +118,19 @@ def _has_rivals(sampler: Sampler, atlas: Atlas, rugged: np.ndarray) -> bool:
     states = atlas.in_order(np.array(list(atlas.optima.values())))
     levels, top = np.array(list(atlas.optima)), atlas.heaviest
     [top_likelihood] = sampler.evaluate(top.shape.mean[None]).log_likelihood
-    elsewhere = ~_on_peak(top, states, np.array(top.height), rugged)
+    elsewhere = ~_on_peak(top, states, rugged)
     return bool((levels[elsewhere] > top_likelihood - RIVALRY).any())
 
 
-def _on_peak(mode: Mode, states: np.ndarray, heights: np.ndarray, rugged: np.ndarray) -> np.ndarray:
+def _on_peak(mode: Mode, states: np.ndarray, rugged: np.ndarray) -> np.ndarray:
     """A peak is known by its rugged coordinates. Chains at β = 1 will find the rest of it."""
     near = np.abs(states - mode.shape.mean) < _PEAK_WIDTHS * mode.shape.scales
-    return near[:, rugged].all(1) & (np.abs(heights - mode.height) < _PIECE_NATS)
+    return near[:, rugged].all(1)
+
+
+def _at_peak(mode: Mode, states: np.ndarray, heights: np.ndarray, rugged: np.ndarray) -> np.ndarray:
+    """On it, and about as high."""
+    return _on_peak(mode, states, rugged) & (np.abs(heights - mode.height) < _PIECE_NATS)
 
 
 def _is_news(
@@ -126,7 +144,7 @@ def _is_news(
     """Whether peaks that were not `known` are higher than those, or add to their mass."""
 
     def unknown(states: np.ndarray, heights: np.ndarray) -> np.ndarray:
-        return ~np.any([_on_peak(mode, states, heights, rugged) for mode in known], 0)
+        return ~np.any([_at_peak(mode, states, heights, rugged) for mode in known], 0)
 
     if (unknown(ends, heights) & (heights > max(mode.height for mode in known) + 1)).any():
         return True
