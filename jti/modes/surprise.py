@@ -165,10 +165,11 @@ def pools_of(rng: np.random.Generator, centred: np.ndarray, factor: np.ndarray) 
     return np.stack([centred, times(factor, rng.standard_normal(centred.shape[-2:]))], -3)
 
 
-def leaders(states: np.ndarray, surprise: np.ndarray, each: int) -> np.ndarray:
+def leaders(states: Array, surprise: Array, each: int) -> np.ndarray:
     """So many of `rank`'s points for each power."""
     order = np.argsort(-surprise, kind="stable")[..., :each, None]
-    return np.take_along_axis(states, order, -2).reshape(*states.shape[:-3], -1, states.shape[-1])
+    best = np.take_along_axis(np.asarray(states), order, -2)
+    return best.reshape(*best.shape[:-3], -1, best.shape[-1])
 
 
 def log_excess(found: Particles, explained: np.ndarray, slope: np.ndarray) -> Particles:
