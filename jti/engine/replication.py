@@ -27,10 +27,14 @@ from jti.runtime.particles import Particles
 from jti.support.trees import concatenate
 
 COMPARED_DRAWS = 1024
+_DISAGREED = "two attempts disagreed"
 
 
 def judge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> Verdict:
     """Depends on the state alone, so a resumed run goes on as the unbroken one would."""
+    if _one_is_outclassed(state, rounds_for):
+        problem = problems.unreplicated(_DISAGREED, state.disagreements + 1)
+        return Verdict([problem], partial(_merge, state, rounds_for))
     leader = rounds_for(state.leader)
     verdict, tolerance = judge_attempt(leader), leader.options.tolerance
     if verdict.problems:
@@ -68,6 +72,21 @@ def trouble(state: State, path: str) -> str:
     if attempt.repairs or leg.path.warp or leg.barrier > thresholds.MAX_PLAIN_BARRIER:
         return "the posterior is far from Gaussian"
     return "the first modes fitted the posterior badly" if state.replicate else ""
+
+
+def _one_is_outclassed(state: State, rounds_for: Callable[[Attempt], Rounds]) -> bool:
+    """Whether an attempt has missed nearly all that the other has soundly measured.
+
+    Its chains may never settle, so it is not first made to pass its own checks.
+    """
+    if state.replicate is None:
+        return False
+    lower, higher = sorted([state.leader, state.replicate], key=Attempt.reading)
+    low, high = lower.reading(), higher.reading()
+    margin = thresholds.NEGLIGIBLE + thresholds.ALARM * low.std_error
+    if not high.log_evidence - low.log_evidence > margin or preparation(rounds_for(lower)):
+        return False
+    return not judge_attempt(rounds_for(higher)).problems
 
 
 def _foresees_trouble(state: State, leader: Rounds) -> bool:
@@ -169,11 +188,11 @@ def _merge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:
     draws to cover. They are then no longer independent, so a fresh replicate must follow.
     """
     assert state.replicate is not None
-    dropped, kept = sorted([state.leader, state.replicate], key=lambda attempt: attempt.reading())
+    dropped, kept = sorted([state.leader, state.replicate], key=Attempt.reading)
     draws = _draws(dropped)
     if missed_by(kept, draws).mean() <= tolerable_share(kept):
         rounds_for(kept).improve(kept.counted[0])  # its error bar may have been too small
     if kept.witnesses is not None:
         kept.witnesses = concatenate([kept.witnesses, draws])
     state.leader, state.replicate, state.disagreements = kept, None, state.disagreements + 1
-    state.doubt = state.doubt or "two attempts disagreed"
+    state.doubt = state.doubt or _DISAGREED

@@ -73,7 +73,9 @@ def anneal_until_recaptured(
         atlas.recaptured = bool(
             not news and (hits >= RECAPTURES or top.log_mass < atlas.log_mass - 2)
         )
-        if attempt > 0 and atlas.recaptured:
+        # Lone chains can all stop at the first of two planets, and so agree.
+        deep = team > 1 or np.count_nonzero(cells) == 1
+        if attempt > 0 and deep and atlas.recaptured:
             break
     if _has_rivals(sampler, atlas, cells > 0):
         _scan_until_barren(sampler, atlas, cells, effort, prior_states)

@@ -154,6 +154,19 @@ def test_a_search_that_was_never_recaptured():
     assert problems(run).keys() == {"search unfinished"}
 
 
+@pytest.mark.parametrize("name", ["leader", "replicate"])
+def test_an_attempt_that_is_far_lower_is_dropped_before_it_has_settled(name):
+    run = finished(TWO_MODES.model)
+    lower = getattr(run.state, name)
+    for leg in lower.legs.values():
+        shift(leg, -40)
+    lower.leading.tally.round_trips = 0
+    assert not run.result().reliable
+    run.advance()
+    assert run.state.leader is not lower
+    assert (run.state.replicate, run.state.disagreements) == (None, 1)
+
+
 def differ_in_value(attempt):
     for leg in attempt.legs.values():  # or its own legs might disagree first
         shift(leg, -0.2)
