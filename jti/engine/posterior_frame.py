@@ -18,7 +18,7 @@ from jti.estimators.mixing import is_steady, normal_scores, r_hat
 from jti.references import warp_fitting
 from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
-from jti.references.seams import fit_seams
+from jti.references.seams import Seams, fit_seams
 from jti.runtime.memory import LARGE_SIZE
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
@@ -183,6 +183,15 @@ def fit_frame(
     return Frame(replace(path, basis=basis), draws)
 
 
+def seams_for(sampler: Sampler, draws: Particles, path: Path) -> Seams | None:
+    """Better ones for any angles, given posterior draws on a path without a warp."""
+    if draws.state.shape[1] > warp_fitting.MAX_ROTATED:  # each coordinate must be tried
+        return None
+    bare = path.labelling or draws.gradients is None
+    slopes = (sampler.evaluate(draws.state) if bare else draws).prior_gradient
+    return fit_seams(draws.state, slopes, lambda at: sampler.evaluate(at, path).log_likelihood)
+
+
 def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) -> Frame:
     """Moves the seams of any angles, and then fits a warp if one is worth compiling."""
     states, plain = path.to_model(draws).state, replace(path, reference=None, warp=None)
@@ -200,10 +209,7 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
         return sampler.evaluate(states, plain).log_posterior
 
     some = sound(draws)
-    seams = None
-    if states.shape[1] <= warp_fitting.MAX_ROTATED:  # each coordinate must be tried
-        slopes = (sampler.evaluate(some.state) if path.labelling else some).prior_gradient
-        seams = fit_seams(some.state, slopes, lambda at: sampler.evaluate(at, plain).log_likelihood)
+    seams = seams_for(sampler, some, plain)
     if seams:
         plain = replace(
             plain, warp=warp_fitting.identity_warp(states.shape[1])._replace(seams=seams)

@@ -16,6 +16,7 @@ from jti.checks.propriety import check_draws_are_bounded, check_tails_fall
 from jti.checks.saturation import check_saturation
 from jti.engine.given_draws import states_at
 from jti.engine.options import Options
+from jti.engine.posterior_frame import seams_for
 from jti.engine.reference_leg import ReferenceBuilder
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
 from jti.engine.survey import PRIOR_DRAWS, compile_ahead, survey
@@ -224,6 +225,8 @@ class Rounds:
         crowded = bool(atlas.modes) and not atlas.listed()
         if atlas.pieces >= atlas.capacity and self.attempt.normalized and not atlas.is_forest:
             crowded |= atlas.log_mass < self.attempt.legs[PRIOR].estimate().value - UNLISTED_NATS
+        if crowded and self.attempt.witnesses:  # twelve seams cut one peak into thousands
+            crowded = seams_for(self.sampler, self.attempt.witnesses, PRIOR_PATH) is None
         return (copied or crowded) and not self.unreached_modes()
 
     def _check_saturation(self, draws: Particles, path: Path) -> None:

@@ -96,6 +96,7 @@ class Run:
         leading = attempt.legs[names[0]] if names else None
         draws = leading.posterior_draws() if leading else None
         atlases = [one.atlas for one in (attempt, state.replicate) if one and one.atlas]
+        modes = modes_of(self.sampler, attempt.atlas, leading) if attempt.atlas and leading else ()
         return Result(
             *attempt.reading(names),
             problems=tuple(problems),
@@ -106,11 +107,11 @@ class Run:
             leading_leg=names[0] if leading else PRIOR,
             history=np.array(state.history).reshape(-1, 3),
             search_starts=attempt.atlas.starts if attempt.atlas else 0,
-            modes_found=attempt.atlas.pieces if attempt.atlas else 0,
+            modes_found=len(modes) or (attempt.atlas.pieces if attempt.atlas else 0),
             evaluations=self.sampler.budget.evaluations,
             seconds=state.seconds,
             labels=labels_of(self.model),
-            modes=modes_of(self.sampler, attempt.atlas, draws) if attempt.atlas and draws else (),
+            modes=modes,
             search=search_of(atlases) if atlases else None,
         )
 

@@ -1,4 +1,5 @@
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 
 import jti
@@ -18,6 +19,16 @@ def test_each_modes_place_and_share_are_reported_saved_and_drawn(key, tmp_path):
         assert str(found.search) in str(found)
     pytest.importorskip("matplotlib")
     assert [axis.get_xlabel()[0] for axis in jti.plots.modes(result).axes] == ["x", "x"]
+
+
+@pytest.mark.slow
+def test_a_peak_on_the_seams_of_many_angles_is_one_mode(key, assert_right):
+    def log_likelihood(angles):
+        return dist.VonMises(angles, 300.0).log_prob(np.linspace(-0.03, 0.03, 10)).sum()
+
+    result = jti.evidence(key, jti.Model(dist.Uniform(0, 2 * np.pi).expand([10]), log_likelihood))
+    assert_right(result, -10 * np.log(2 * np.pi))
+    assert (result.leading_leg, result.modes_found) == ("reference", 1)
 
 
 def test_the_reach_is_the_share_that_blind_points_miss_one_time_in_twenty():
