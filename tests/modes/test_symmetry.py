@@ -175,5 +175,6 @@ def test_a_scan_finds_a_lesser_peak_at_another_phase():
         ).sum()
 
     sampler = sampler_of(jti.Model(dist.Normal(0, 1).expand([2]), log_likelihood))
-    found = scan_for_peaks(sampler, centres[0], 0, 5000, sampler.draw_prior_states(2048))
+    states = sampler.draw_prior_states(2048)
+    found = scan_for_peaks(sampler, centres[0], 0, 5000, states, np.ones(len(centres[0])))
     np.testing.assert_allclose(found[:2, 0], centres[:, 0], atol=0.001)
