@@ -7,7 +7,6 @@ import numpy as np
 from scipy import special, stats
 
 from jti.model.density import trace_model
-from jti.runtime.workarounds import lower_for_cpu
 
 DRAWS = 2**13
 # The edges of the proposal's bins, as quantiles of the draws: finer in the tails.
@@ -23,8 +22,7 @@ class Traced:
     def _map(self, function, batch):
         mapped = jax.vmap(lambda row: function(self.data, row))
         quick = {"xla_backend_optimization_level": 0}
-        lowered = lower_for_cpu(jax.jit(mapped).trace(batch), vectorised=False)  # or it may hang
-        return jax.tree.map(np.asarray, lowered.compile(quick)(batch))
+        return jax.tree.map(np.asarray, jax.jit(mapped, compiler_options=quick)(batch))
 
     def sample(self, count=DRAWS):
         return self._map(self.density.sample, jax.random.split(jax.random.key(0), count))

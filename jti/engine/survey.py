@@ -18,9 +18,9 @@ from jti.modes.atlas import Atlas
 from jti.modes.laplace import MAX_DENSE
 from jti.modes.search import begin_search
 from jti.modes.surprise import blank_ranking
+from jti.runtime.compiling import collector_paused, kept_in_persistent_cache
 from jti.runtime.memory import default_devices, in_groups, plan_batch, usual_groups
 from jti.runtime.particles import Particles
-from jti.runtime.workarounds import collector_paused, kept_in_persistent_cache
 from jti.support.trees import concatenate
 from jti.support.validation import generator_from
 from jti.tempering.sampler import ALWAYS_DENSE, Sampler

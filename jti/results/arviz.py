@@ -16,7 +16,7 @@ _CHAINS = 4
 
 
 def to_arviz(draws: Any, chains: int, labels: dict[str, Any] | None = None) -> Any:
-    """ArviZ's `InferenceData` or, from ArviZ 1.0, a `DataTree`.
+    """ArviZ's `DataTree`.
 
     Args:
         draws: A pytree of arrays, whose draw i comes from chain `i % chains`.
@@ -35,8 +35,6 @@ def to_arviz(draws: Any, chains: int, labels: dict[str, Any] | None = None) -> A
             renamed_dims[usable] = [
                 axis or f"{usable}_dim_{i}" for i, axis in enumerate(dims[name])
             ]
-    if arviz.__version__.startswith("0."):
-        return arviz.from_dict(posterior=posterior, dims=renamed_dims, coords=coords)
     return arviz.from_dict({"posterior": posterior}, dims=renamed_dims, coords=coords)
 
 

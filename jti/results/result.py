@@ -171,7 +171,7 @@ class Result:
         storage.write(path, {"result": self}, RESULT_RECORDS)
 
     def to_arviz(self) -> Any:
-        """The posterior as ArviZ's `InferenceData` or, from ArviZ 1.0, a `DataTree`."""
+        """The posterior as ArviZ's `DataTree`."""
         if self.draws is None:
             raise ValueError("This result holds no draws.")
         return to_arviz(self.draws, self.chains, self.labels)

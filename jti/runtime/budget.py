@@ -7,14 +7,12 @@ import time
 from collections.abc import Callable, Hashable, Iterator
 from concurrent import futures
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import jax
 
 # A compiled call cannot be stopped, so each is kept to about this long.
 CALL_SECONDS = 0.5
 POLL_SECONDS = 0.1
-_Value = TypeVar("_Value")
 
 
 class BudgetSpent(Exception):
@@ -38,7 +36,7 @@ class Budget:
             raise BudgetSpent
         self.on_progress()
 
-    def wait(self, future: futures.Future[_Value]) -> _Value:
+    def wait[Value](self, future: futures.Future[Value]) -> Value:
         """A call that is left behind, at the deadline or on Ctrl-C, finishes on its own thread."""
         while True:
             try:

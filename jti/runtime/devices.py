@@ -12,26 +12,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import ModuleType
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 import jax
 import numpy as np
 
 from jti.runtime.budget import Budget
+from jti.runtime.compiling import collector_paused, compiler_options, kept_in_persistent_cache
 from jti.runtime.particles import Plan
-from jti.runtime.workarounds import (
-    collector_paused,
-    compiler_options,
-    kept_in_persistent_cache,
-    lower_for_cpu,
-)
 from jti.support.trees import Tree
 
 _KEPT_PROGRAMS = 192  # each holds memory maps, of which a process may have only so many
 _compiled: OrderedDict[Hashable, Future[jax.stages.Compiled]] = OrderedDict()
 _tracing = threading.RLock()
-_Part = TypeVar("_Part")
-_Other = TypeVar("_Other")
 
 
 @cache
@@ -54,12 +47,12 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Grouped(Generic[_Part]):
+class Grouped[Part]:
     """A tree of arrays for each group, left on the devices. Only `Devices` reads the arrays."""
 
-    parts: Sequence[_Part]
+    parts: Sequence[Part]
 
-    def select(self, fields: Callable[[_Part], _Other]) -> Grouped[_Other]:
+    def select[Other](self, fields: Callable[[Part], Other]) -> Grouped[Other]:
         """Picks or regroups whole arrays."""
         return Grouped(list(map(fields, self.parts)))
 
@@ -104,26 +97,26 @@ class Devices(ABC):
         """Copies arrays to every device. Any `rows` are taken there, since they may repeat."""
 
     @abstractmethod
-    def scatter(self, parts: Sequence[_Part]) -> Grouped[_Part]:
+    def scatter[Part](self, parts: Sequence[Part]) -> Grouped[Part]:
         """One part for each of the first groups. The other groups' results mean nothing."""
 
     @abstractmethod
-    def gather(self, grouped: Grouped[_Part], rows: int | None = None) -> list[_Part]:
+    def gather[Part](self, grouped: Grouped[Part], rows: int | None = None) -> list[Part]:
         """Brings each group's arrays, or their first `rows`, to the host."""
 
     @abstractmethod
-    def collect(self, buffers: Sequence[Grouped[_Part]], places: np.ndarray) -> Grouped[_Part]:
+    def collect[Part](self, buffers: Sequence[Grouped[Part]], places: np.ndarray) -> Grouped[Part]:
         """New groups, from `places[group, row]`: a buffer, a group in it and a row in that."""
 
     @abstractmethod
-    def arrange(
+    def arrange[Other](
         self,
-        function: Callable[..., _Other],
+        function: Callable[..., Other],
         grouped: Grouped[Tree],
         *shared: Tree,
         heavy: bool = False,
         **static: Tree,
-    ) -> Grouped[_Other]:
+    ) -> Grouped[Other]:
         """`function(arrays, group, *shared, **static)`, for work that holds none of the model.
 
         It is `heavy` if it would repay a thread for each group.
@@ -162,17 +155,13 @@ class Devices(ABC):
         self, program: Program, plan: Plan, shared: Tree, group: Tree
     ) -> Future[jax.stages.Compiled]:
         on_cpu = self.devices[0].platform == "cpu"
-        unoptimised = program.seldom and plan.cheap
-        vectorised = not (unoptimised or program.plain or program.careful)
         with jax.default_matmul_precision("highest"), collector_paused():
-            traced = self._traced(partial(program.function, plan), shared, group)
-            lowered = lower_for_cpu(traced, vectorised=vectorised) if on_cpu else traced.lower()
+            lowered = self._traced(partial(program.function, plan), shared, group).lower()
         options = compiler_options(
             quick=plan.density.continuous and not program.careful,
             thorough=program.thorough,
-            unoptimised=unoptimised,
+            unoptimised=program.seldom and plan.cheap,
             plain=program.plain,
-            has_fft="fft" in plan.operations,
         )
 
         def build() -> jax.stages.Compiled:

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Tree: TypeAlias = Any  # any nesting of containers round arrays, which Python's types cannot say
-Array: TypeAlias = jax.Array | np.ndarray  # the same code often runs on the host and on a device
-_Batch = TypeVar("_Batch")
+type Tree = Any  # any nesting of containers round arrays, which Python's types cannot say
+type Array = jax.Array | np.ndarray  # the same code often runs on the host and on a device
 _BLOCK_NUMBERS = 2**17
 
 
-def concatenate(batches: Sequence[_Batch]) -> _Batch:
+def concatenate[Batch](batches: Sequence[Batch]) -> Batch:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *batches)
 
 
-def gathered(batches: Iterable[_Batch], rows: int) -> _Batch:
+def gathered[Batch](batches: Iterable[Batch], rows: int) -> Batch:
     """`concatenate` for batches of so many rows in all, each of which is dropped once copied."""
     whole: Tree = None
     done = 0
@@ -34,11 +33,11 @@ def gathered(batches: Iterable[_Batch], rows: int) -> _Batch:
     return whole
 
 
-def take(batch: _Batch, rows: Tree) -> _Batch:
+def take[Batch](batch: Batch, rows: Tree) -> Batch:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
-def in_blocks(function: Callable[[np.ndarray], _Batch], rows: np.ndarray) -> _Batch:
+def in_blocks[Batch](function: Callable[[np.ndarray], Batch], rows: np.ndarray) -> Batch:
     """For work that is done row by row. Huge temporaries take longer to allocate than to fill."""
     if rows.ndim < 2 or (blocks := min(rows.size // _BLOCK_NUMBERS, len(rows))) < 2:
         return function(rows)
@@ -49,7 +48,7 @@ def length(batch: Tree) -> int:
     return len(jax.tree.leaves(batch)[0])
 
 
-def choose(condition: Tree, first: _Batch, second: _Batch, xp: ModuleType = jnp) -> _Batch:
+def choose[Batch](condition: Tree, first: Batch, second: Batch, xp: ModuleType = jnp) -> Batch:
     """`where` over pytrees, with the condition on the leading axes."""
 
     def pick(one: jax.Array, other: jax.Array) -> jax.Array:

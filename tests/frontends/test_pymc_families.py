@@ -8,7 +8,6 @@ import jti
 from tests.prior_audit import Traced, audit
 
 pm = pytest.importorskip("pymc")
-OLD = pm.__version__.startswith("5.")
 A = np.array
 COV = A([[2.0, 0.6], [0.6, 1.0]])
 RING = 1 - np.eye(3, dtype=int)
@@ -79,6 +78,7 @@ RIGHT = {
     "VonMises": ["3.0, 2.0"],
     "Wald": ["2.0, 3.0", "2.0, 3.0, alpha=1.0"],
     "Weibull": ["2.0, 3.0", "0.002, 1.0"],
+    "Wishart": ["4.0, COV"],
     "ZeroSumNormal": ["2.0, shape=3", "2.0, shape=(2, 3), n_zerosum_axes=2"],
 }
 REFUSED = {
@@ -106,10 +106,6 @@ REFUSED = {
     "ZeroInflatedNegativeBinomial": "0.3, 2.0, 1.0",
     "ZeroInflatedPoisson": "0.3, 2.0",
 }
-if OLD:
-    REFUSED["Wishart"] = "4.0, COV"
-else:
-    RIGHT["Wishart"] = ["4.0, COV"]
 # With the mean of each, from its closed form.
 SUMMED = {
     "Bernoulli": ("1e-9", 1e-9),

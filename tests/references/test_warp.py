@@ -58,7 +58,6 @@ def fit_to(terms, states, **options):
 
 def fitted(terms):
     rng = np.random.default_rng(1)
-    # One at a time, since a batch of factorisations can deadlock before JAX 0.12.
     draw = jax.jit(lambda *rows: jax.lax.map(lambda row: exact_given(*row, terms), rows))
     states = np.asarray(draw(rng.normal(0, 0.5, (1024, 2)), rng.normal(size=(1024, 12))))
     return fit_to(terms, states), draw

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jti
 from jti.apps.structure.assumptions import Assumptions
@@ -23,7 +23,6 @@ _OURS = (
     r"run\.json|evidence\.(csv|png)|ancestry\.png|"
     r"K\d+\.(csv|Q|indfile|popfile|start\.npz|(part\d+\.)?checkpoint(\.old\d+)?\.npz)"
 )
-_Saved = TypeVar("_Saved")
 _OTHER_START = re.compile(r"made with a different (data|model)")
 
 
@@ -32,7 +31,7 @@ class Folder:
     path: Path
     overwrite: bool
 
-    def kept(self, k: int, make: Callable[[], _Saved], records: Mapping[str, type]) -> _Saved:
+    def kept[Saved](self, k: int, make: Callable[[], Saved], records: Mapping[str, type]) -> Saved:
         """What K's run starts from, which is made once. `overwrite` replaces a damaged one."""
         path = self.path / f"K{k}.start.npz"
         if path.exists():

@@ -23,7 +23,7 @@ def _categorical(key: Array, size: tuple[int, ...] | None, dtype: str, weights: 
 
 
 def _with_own_generator(convert: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """PyTensor 2 advances a generator in place, so a draw that its graph repeats comes out anew."""
+    """PyTensor advances a generator in place, so a draw that its graph repeats comes out anew."""
     sample = convert(*args, **kwargs)
     return lambda generator, *inputs: sample(copy.copy(generator), *inputs)
 

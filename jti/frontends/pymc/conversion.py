@@ -175,8 +175,6 @@ class Conversion:
     @cached_property
     def _untransformed_prior(self) -> Callable[[Values], list[Array]]:
         variables = self.model.free_RVs
-        if any(map(families.is_packed_lkj, variables)):
-            raise ModelError("Reweighting a model with LKJCorr needs PyMC 6.")
         inputs = {rv.name: rv.type(rv.name) for rv in variables}
         model = view_of(
             self.model,

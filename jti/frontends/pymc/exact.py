@@ -17,7 +17,7 @@ from jax import Array
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 
-from jti.frontends.pymc.families import family, has_default_transform, is_packed_lkj
+from jti.frontends.pymc.families import family, has_default_transform
 from jti.model import charts
 from jti.model.charts import Chart, Shape
 from jti.model.clipping import log_floor, logit_ceiling
@@ -47,26 +47,6 @@ def _stick_breaking(size: int, alpha: Array, _: Array) -> Chart:
     return _log_ratios(jnp.ones(size - 1), alpha[..., None])
 
 
-def _correlations(size: int, _: Array, eta: Array) -> Chart:
-    """PyMC 5's LKJCorr: the entries above the diagonal, each mapped from the line to (-1, 1)."""
-    dimension = round((1 + (1 + 8 * size) ** 0.5) / 2)
-    lkj, (rows, columns) = dist.LKJ(dimension, eta), np.triu_indices(dimension, 1)
-
-    def draw(key: Array, shape: Shape) -> Array:
-        return 2 * jnp.arctanh(lkj.expand(shape).sample(key)[..., rows, columns])
-
-    def log_density(free: Array) -> Array:
-        upper = jnp.zeros((*free.shape[:-1], dimension, dimension))
-        upper = upper.at[..., rows, columns].set(jnp.tanh(free / 2))
-        matrix, identity = upper + upper.mT + jnp.eye(dimension), jnp.eye(dimension)
-        inside = jnp.isfinite(jnp.linalg.cholesky(matrix)).all((-2, -1))
-        found = lkj.log_prob(jnp.where(inside[..., None, None], matrix, identity))
-        jacobian = np.log(2) + jax.nn.log_sigmoid(free) + jax.nn.log_sigmoid(-free)
-        return jnp.where(inside, found + jacobian.sum(-1), -jnp.inf)
-
-    return Chart(draw, log_density, lambda free: jnp.tanh(free / 2))
-
-
 # Each takes the length of the variable's last axis, and then the parameters of its PyTensor op.
 _CHARTS: dict[str, Callable[..., Chart]] = {
     "Beta": lambda _, alpha, beta: chart_of(dist.Beta(alpha, beta)),
@@ -74,7 +54,6 @@ _CHARTS: dict[str, Callable[..., Chart]] = {
     "Gamma": lambda _, alpha, scale: chart_of(dist.Gamma(alpha, 1 / scale)),
     "InvGamma": lambda _, alpha, beta: chart_of(dist.InverseGamma(alpha, beta)),
     "Kumaraswamy": lambda _, a, b: chart_of(dist.Kumaraswamy(a, b)),
-    "LKJCorr": _correlations,
     "LogNormal": lambda _, mu, sigma: chart_of(dist.LogNormal(mu, sigma)),
     "Pareto": lambda _, alpha, m: chart_of(dist.Pareto(m, alpha)),
     "StickBreakingWeights": _stick_breaking,
@@ -83,8 +62,6 @@ _CHARTS: dict[str, Callable[..., Chart]] = {
 
 
 def is_exact(model: pm.Model, variable: TensorVariable) -> bool:
-    if family(variable) == "LKJCorr" and not is_packed_lkj(variable):
-        return False
     return family(variable) in _CHARTS and has_default_transform(model, variable)
 
 

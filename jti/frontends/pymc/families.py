@@ -66,11 +66,6 @@ def is_discrete(variable: TensorVariable) -> bool:
     return not variable.dtype.startswith("float")
 
 
-def is_packed_lkj(variable: TensorVariable) -> bool:
-    """PyMC 5's LKJCorr, a vector whose constant has the wrong sign. PyMC 6 has a matrix."""
-    return family(variable) == "LKJCorr" and variable.owner.op.ndim_supp == 1
-
-
 def layers(model: pm.Model, variable: TensorVariable) -> Iterator[TensorVariable]:
     """A variable, and the unnamed distributions and minibatches that it is made from."""
     others = [other for other in model.basic_RVs if other is not variable]
@@ -116,8 +111,5 @@ def has_default_transform(model: pm.Model, variable: TensorVariable) -> bool:
 def is_normalized(model: pm.Model, variable: TensorVariable) -> bool:
     if family(variable) in FLAT_SUPPORTS:  # which has a stand-in on its transformed scale
         return True
-    verified = all(
-        family(layer) in VERIFIED and (layer is variable or not is_packed_lkj(layer))
-        for layer in layers(model, variable)
-    )
+    verified = all(family(layer) in VERIFIED for layer in layers(model, variable))
     return verified and has_default_transform(model, variable)

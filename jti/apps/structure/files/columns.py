@@ -63,7 +63,7 @@ def _extra_by_heterozygosity(
     leading = np.repeat(first, copies)
     mixed = ((cells != cells[leading]) & scored & scored[leading]).sum(0)
     counts = [np.unique(one[on], return_counts=True)[1] for one, on in zip(cells.T, scored.T)]
-    diversity = np.array([(n.sum() ** 2 - n @ n) / max(n.sum(), 1) ** 2 for n in counts])
+    diversity = np.array([(n.sum() ** 2 - n @ n) / max(int(n.sum()), 1) ** 2 for n in counts])
     for extra in range(known, cells.shape[1] - 1):
         column, rest = cells[first, extra][scored[first, extra]], slice(extra + 1, None)
         whole = scored[:, extra].all()

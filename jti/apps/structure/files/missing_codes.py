@@ -53,8 +53,8 @@ class _Values:
         whole = scored.all(2)
         share = counts[:, index] / counts.sum(1)
         expected = whole.sum(0) @ (1 - share**ploidy - (1 - share) ** ploidy)
-        rest = np.delete(counts, index, 1)
-        rest = rest / np.maximum(rest.sum(1, keepdims=True), 1)
+        others = np.delete(counts, index, 1)
+        rest = others / np.maximum(others.sum(1, keepdims=True), 1)
         possible = (whole & ~carries).sum(0) @ (1 - (rest**ploidy).sum(1))
         outbreeding = min((mixed & ~carries).sum() / possible, 1) if possible > 1e-9 else 0
         seen, expected = int((mixed & carries).sum()), expected * outbreeding

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,19 +27,17 @@ from jti.apps.structure.summed.copula import Copula
 from jti.apps.structure.summed.panel import Panel
 from jti.support.trees import Array, Tree
 
-_Part = TypeVar("_Part")
-
 _RIDGE_STEP = 2.3  # the length at which about two such moves in five are accepted
 _NEGLIGIBLE_LOGIT = 6.0  # a share of a quarter of a percent, which few data sets can tell from none
 _SHORT_BELOW = 0.064  # a squared normal deviate, one time in five
 
 
-class Layers(NamedTuple, Generic[_Part]):
+class Layers[Part](NamedTuple):
     """Shares are the logits of stick-breaking fractions, by coordinate and then block."""
 
-    ancestry: _Part  # by stick and individual
-    frequencies: _Part  # by population, and stick and locus together
-    alpha: _Part  # one number, the logit of α's place in its prior; unused if α is fixed
+    ancestry: Part  # by stick and individual
+    frequencies: Part  # by population, and stick and locus together
+    alpha: Part  # one number, the logit of α's place in its prior; unused if α is fixed
 
 
 class Ridges(NamedTuple):

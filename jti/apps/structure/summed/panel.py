@@ -88,7 +88,7 @@ def panel_of(genotypes: Genotypes) -> Panel:
         genotypes.alleles.shape,
     )
     sizes = np.bincount(allele_loci, minlength=loci)
-    exists = np.arange(max(sizes.max(), 2))[:, None] < np.maximum(sizes, 1)
+    exists = np.arange(sizes.max(initial=2))[:, None] < np.maximum(sizes, 1)
     place = np.arange(len(allele_loci)) - (np.cumsum(sizes) - sizes)[allele_loci]
     rows = np.where(indices >= 0, (place * loci + allele_loci)[indices], exists.size)
     counts = np.bincount(rows.ravel(), minlength=exists.size + 1)[:-1].reshape(exists.shape)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,6 @@ from jti.apps.structure.summed.cloud import APART, CHAINS, Cloud, squared_distan
 from jti.apps.structure.summed.model import Data, Layers
 from jti.apps.structure.summed.panel import Panel
 from jti.support.trees import Array, Tree, take
-from jti.support.xla import ONLY_YNNPACK_PRODUCTS
 
 # Windows, as the sweeps between a chain's kept draws. Early fits are soon out of date.
 _OPENING = (1,) * 8 + (2,) * 6 + (4,) * 3
@@ -32,11 +30,10 @@ _KEPT = 8  # draws from each chain in a window
 _LAST_KEPT, _LAST_WINDOW, _MOST_LAST = 96, 4, 10
 _NATS_PER_SWEEP = 4  # of the gap between the bounds; annealing at this pace leaves about 10
 
-_compiled = partial(jax.jit, compiler_options=ONLY_YNNPACK_PRODUCTS)
-_log_ratios = _compiled(model.log_ratios)
+_log_ratios = jax.jit(model.log_ratios)
 
 
-@_compiled
+@jax.jit
 def _sweep(
     seed: Array, data: Data, state: Layers[Array], beta: float
 ) -> tuple[Layers[Array], Array]:
@@ -45,7 +42,7 @@ def _sweep(
     return state, ratios
 
 
-@_compiled
+@jax.jit
 def _described(data: Data, state: Layers[Array], ratios: Array) -> tuple[Tree, ...]:
     """As a `Cloud` holds it."""
     values, surprise = model.forward(state, data)
