@@ -29,14 +29,11 @@ def test_a_scan_pairs_each_state_with_its_own_datum(reverse):
         return level, None
 
     def model():
-        with handlers.condition(
-            data={"y": jnp.array(Y[::-1] if reverse else Y)}
-        ):  # which goes by step
+        with handlers.condition(data={"y": jnp.array(Y)}):  # which goes by step, as the trace does
             scan(step, 1.0, None, length=3, reverse=reverse)
 
     found = audit(jti.from_numpyro(model))
-    order = slice(None, None, -1 if reverse else 1)
-    levels = special.expit(STATES[:, order]).cumprod(1)[:, order]
+    levels = special.expit(STATES).cumprod(1)
     np.testing.assert_allclose(found.report(STATES)["x"], levels)
     np.testing.assert_allclose(found.log_prior(STATES), stats.logistic.logpdf(STATES).sum(1))
     np.testing.assert_allclose(found.log_likelihood(STATES), stats.norm.logpdf(Y, levels).sum(1))

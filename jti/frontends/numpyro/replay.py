@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -51,17 +50,8 @@ def notes(trace: Trace) -> dict[str, Array]:
     return {name: field[_NOTE] for name, field in kept.items() if isinstance(field, dict)}
 
 
-def _scan(body: Any, start: Any, xs: Any, length: int | None, reverse: bool, **options: Any) -> Any:
-    if not (reverse and options.get("enum")):
-        return scan_wrapper(body, start, xs, length, reverse, **options)
-    # Funsor would chain the steps in the order of their positions.
-    flip = partial(jax.tree.map, lambda leaf: leaf[::-1])
-    carry, (trace, ys) = scan_wrapper(body, start, flip(xs), length, False, **options)
-    return carry, (trace, flip(ys))
-
-
 class _Positions(Messenger):
-    """Keeps `position` up to date. NumPyro's own count of steps is wrong for a reverse scan."""
+    """Keeps `position` up to date."""
 
     def __init__(self, fn: Callable[..., Any], position: list[Array]) -> None:
         self.position = position
@@ -84,9 +74,9 @@ class _Positions(Messenger):
             finally:
                 self.position.pop()
 
+        # A reverse scan stacks its sites in the order of its steps.
         places = jnp.arange(len(jax.tree.leaves(xs)[0]) if length is None else length)
-        msg["args"] = step, start, (places, xs), length, reverse
-        msg["fn"] = _scan
+        msg["args"] = step, start, (places[::-1] if reverse else places, xs), length, reverse
 
     def postprocess_message(self, msg: Site) -> None:
         if (tilt := msg.pop("tilt", None)) is not None and not is_stacked(msg):
