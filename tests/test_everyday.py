@@ -98,6 +98,18 @@ IMPROPER_POSTERIORS = {
 }
 
 
+@pytest.mark.slow
+def test_a_long_but_proper_ridge_is_not_refused(key, assert_right):
+    times = 1e6 + np.arange(10.0)
+    design = np.column_stack([np.ones(10), times - times.mean()])
+    residual = np.linalg.lstsq(design, SLEEP)[1][0]
+    truth = -4 * np.log(2 * np.pi) - residual / 2 - np.linalg.slogdet(design.T @ design)[1] / 2
+    model = jti.Model(
+        {"a": REAL, "b": REAL}, lambda p: normal(SLEEP, p["a"] + p["b"] * times, 1).sum()
+    )
+    assert_right(jti.evidence(key, model, improper=["a", "b"]), truth)
+
+
 @pytest.mark.parametrize("name", IMPROPER_POSTERIORS)
 def test_an_improper_posterior_is_refused(name, key):
     prior, log_likelihood = IMPROPER_POSTERIORS[name]

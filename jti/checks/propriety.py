@@ -7,8 +7,10 @@ from collections.abc import Collection
 import jax
 import numpy as np
 
-from jti.checks.thresholds import MAX_LOG_RANGE, MAX_MAGNITUDE
+from jti.checks.thresholds import MAX_ELONGATION, MAX_LOG_RANGE, MAX_MAGNITUDE
+from jti.references.gaussian import robust_scale
 from jti.runtime.particles import Particles
+from jti.support.budgets import USUAL_CHAINS
 from jti.support.errors import ModelError
 from jti.support.trees import dotted_name
 from jti.tempering.sampler import Sampler
@@ -19,13 +21,20 @@ _FLATTEST = 4
 
 
 def check_draws_are_bounded(sampler: Sampler, draws: Particles, names: Collection[str]) -> None:
-    """Chains in an improper posterior run off, over many orders of magnitude."""
+    """Chains in an improper posterior run off, over many orders of magnitude or along a ridge.
+
+    On a ridge only rounding stops them, and by then no tail can be followed.
+    """
     for path, leaf in jax.tree.leaves_with_path(sampler.report(draws.state)):
         name = dotted_name(path)
         if name in names:
             low, high = np.quantile(np.log(np.abs(leaf) + 1e-300), [0.1, 0.9], 0)
             if np.any(high - low > MAX_LOG_RANGE) or np.any(high > np.log(MAX_MAGNITUDE)):
                 raise _refusal([name])
+    some = sampler.evaluate(draws.state[-USUAL_CHAINS:])
+    steepness = np.median(np.abs(some.posterior_gradient), 0)
+    if np.any(robust_scale(some.state)[1] * steepness > MAX_ELONGATION):
+        raise _refusal(names)
 
 
 def check_tails_fall(sampler: Sampler, draws: Particles, names: Collection[str]) -> None:

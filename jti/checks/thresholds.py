@@ -55,3 +55,4 @@ MAX_DENSITY_ERROR = 0.01  # in nats; an adaptive solver differs by less from one
 # Under an improper prior. A proper posterior's middle four fifths spans far fewer than 9 decades.
 MAX_LOG_RANGE = 20.0
 MAX_MAGNITUDE = 1e60  # beyond any unit of measure, yet short of overflow
+MAX_ELONGATION = 1e10  # a ridge's length over its width; regressing on raw timestamps gives 1e6
