@@ -233,7 +233,8 @@ def jaxns(model, _):
     return run
 
 
-def dynesty(model, live):
+def dynesty(model, budget):
+    """The budget is the live points and the sampler. It advises slices for a complex shape."""
     from dynesty import NestedSampler
 
     size, log_likelihood = _unit_cube(model)
@@ -244,7 +245,8 @@ def dynesty(model, live):
             lambda u: float(compiled(u)),
             lambda u: u,
             size,
-            nlive=live,
+            nlive=budget[0],
+            sample=budget[1],
             rstate=np.random.default_rng(seed),
         )
         sampler.run_nested(print_progress=False)
@@ -315,9 +317,9 @@ USUAL_NUTS = (1000, 2000)
 PEERS = {
     "NUTS + bridge": (nuts_bridge, [(300, 600), (*USUAL_NUTS, "diagonal"), USUAL_NUTS]),
     "BlackJAX SMC": (tempered_smc, [500, 4000]),
-    "BlackJAX nested": (nested_slice, [300, 2000]),
+    "BlackJAX nested": (nested_slice, [300, 2000, 50_000]),
     "JAXNS": (jaxns, [None]),
-    "dynesty": (dynesty, [500]),
+    "dynesty": (dynesty, [(500, "rslice"), (500, "auto")]),
     "nautilus": (nautilus, [1000]),
     "pocoMC": (pocomc, [512]),
     "NUTS ladder": (nuts_ladder, [16]),

@@ -130,6 +130,7 @@ def report_rugged(results):
         for (tool, budget), rows in results[name].items():
             right = f"{(np.abs(rows[:, 0] - rows[:, 3]) < RIGHT).sum()} of {len(rows)}"
             seconds = rows[np.isfinite(rows[:, 2]), 2]
+            right = right if len(seconds) else "did not finish"
             times = [
                 float(np.median(part)) if len(part) else "–" for part in np.split(seconds, [1])
             ]

@@ -20,15 +20,10 @@ from benchmarks.problems import PROBLEMS, MissingData, gaussian, regression
 from jti.engine.options import Options
 from jti.engine.run import Run
 from jti.runtime.blas import single_threaded_blas
-from jti.tempering.sampler import PRIOR_PATH
-from jti.tempering.tuning import choose_num_steps
-from jti.tempering.walk import Walker, move_population
 
 SIZES = {
-    "rungs": (102, 1024),
-    "dimensions": (1000, 10_000),
-    "observations": (100_000, 1_000_000),
-    "sweeps": (2000, 20_000),
+    "ms a step": {"rungs": (102, 1024), "sweeps": (2000, 20_000)},
+    "seconds a run": {"dimensions": (1000, 10_000), "observations": (100_000, 1_000_000)},
 }
 WHOLE_RUNS = {name: PROBLEMS[name] for name in ("eight schools", "sonar")} | {"radon": radon}
 
@@ -42,25 +37,22 @@ def seconds_per_step(model, ladder=None, sweeps=64):
         return timed(leg.extend, run.sampler, sweeps)[1] / sweeps / leg.num_steps
 
 
-def seconds_per_untuned_step(model):
-    """The same without the warm-up, which takes minutes at these sizes."""
-    sampler = Run(jax.random.key(0), model, Options()).sampler
-    walker = Walker(sampler, PRIOR_PATH, sampler.draw_base(PRIOR_PATH, sampler.population))
-    walker.go_to(0.0)
-    arguments = sampler, PRIOR_PATH, 1e-9, walker.population, walker.step_size, walker.metric
-    seconds = min(timed(move_population, *arguments)[1] for _ in range(3))
-    return seconds / choose_num_steps(sampler, walker.step_size)
+def whole_run(problem):
+    """Its seconds, first call included. It must be right."""
+    result, seconds = timed(jti.evidence, jax.random.key(0), problem.model, progress=False)
+    assert abs(result.log_evidence - problem.truth) < 4 * result.std_error, result
+    return seconds
 
 
 def measure(kind, size):
     if kind == "rungs":
-        return seconds_per_step(regression(3, 500).model, ladder=int(size))
+        return 1000 * seconds_per_step(regression(3, 500).model, ladder=int(size))
     if kind == "sweeps":
-        return seconds_per_step(regression(3, 50).model, sweeps=int(size))
+        return 1000 * seconds_per_step(regression(3, 50).model, sweeps=int(size))
     if kind == "dimensions":
-        return seconds_per_untuned_step(gaussian(int(size)).model)
+        return whole_run(gaussian(int(size)))
     if kind == "observations":
-        return seconds_per_untuned_step(regression(3, int(size)).model)
+        return whole_run(regression(3, int(size)))
     model = WHOLE_RUNS[size]().model
     times = [timed(jti.evidence, jax.random.key(seed), model)[1] for seed in range(4)]
     return times[0], sum(times[1:]) / 3
@@ -76,12 +68,13 @@ def in_a_process(kind, size, cores=None):
 
 def main():
     print(machine(), end="\n\n")
-    print_header("growing", "size", "ms a step", "peak MiB")
-    for kind, sizes in SIZES.items():
-        for size in sizes:
-            seconds, memory = in_a_process(kind, size)
-            print_row(kind, f"{size:,}", 1000 * seconds, f"{memory:,}")
-    print()
+    for unit, kinds in SIZES.items():
+        print_header("growing", "size", unit, "peak MiB")
+        for kind, sizes in kinds.items():
+            for size in sizes:
+                cost, memory = in_a_process(kind, size)
+                print_row(kind, f"{size:,}", cost, f"{memory:,}")
+        print()
     cores()
 
 

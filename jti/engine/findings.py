@@ -9,9 +9,10 @@ from scipy.sparse.csgraph import connected_components
 
 from jti.modes.atlas import Atlas, Mode
 from jti.references.seams import Seams
+from jti.references.warp import Warp
 from jti.results.result import ModeResult, Search
+from jti.runtime.particles import Particles
 from jti.support.trees import take
-from jti.tempering.leg import Leg
 from jti.tempering.sampler import Sampler
 
 _DOF = 10  # a draw goes to the mode that explains it best as a t density, so tails go to wide ones
@@ -27,18 +28,19 @@ def search_of(atlases: list[Atlas]) -> Search:
     )
 
 
-def modes_of(sampler: Sampler, atlas: Atlas, leg: Leg) -> tuple[ModeResult, ...]:
+def modes_of(
+    sampler: Sampler, atlas: Atlas, draws: Particles, warp: Warp | None
+) -> tuple[ModeResult, ...]:
     """Heaviest first. All points on ridges are one piece of mass, placed at the highest, and so
-    are the parts of a peak that the leg's seams have joined.
+    are the parts of a peak that the warp's seams have joined.
     """
     modes = sorted(atlas.significant(), key=lambda mode: -mode.height)
-    draws, seams = leg.posterior_draws(), leg.path.warp and leg.path.warp.seams
     if not modes or not draws.length:
         return ()
     ridge = next((place for place, mode in enumerate(modes) if mode.curved), 0)
     piece = np.array([ridge if mode.curved else place for place, mode in enumerate(modes)])
-    if seams:
-        piece = piece[_highest_across_seams(modes, seams)]
+    if warp and warp.seams:
+        piece = piece[_highest_across_seams(modes, warp.seams)]
     states = atlas.in_order(draws.state)
     owners = piece[np.argmax([_explained(mode, states) for mode in modes], 0)]
     shares = np.bincount(owners, minlength=len(modes)) / draws.length

@@ -96,7 +96,10 @@ class Run:
         leading = attempt.legs[names[0]] if names else None
         draws = leading.posterior_draws() if leading else None
         atlases = [one.atlas for one in (attempt, state.replicate) if one and one.atlas]
-        modes = modes_of(self.sampler, attempt.atlas, leading) if attempt.atlas and leading else ()
+        warp = leading.path.warp if leading else None
+        modes = (
+            modes_of(self.sampler, attempt.atlas, draws, warp) if attempt.atlas and draws else ()
+        )
         return Result(
             *attempt.reading(names),
             problems=tuple(problems),

@@ -95,9 +95,9 @@ def _scan_until_barren(
     for attempt in range(MAX_SCANS):
         known = sorted(atlas.modes, key=lambda mode: -mode.log_mass)
         top, start = known[0], known[attempt % min(atlas.pieces, len(known))]
-        peaks = [mode for mode in known if not mode.curved]
+        peaks, odds = [mode for mode in known if not mode.curved], unrest(known)
         for coordinate in np.flatnonzero(rugged).tolist():
-            fineness, odds = effort * cells[coordinate], unrest(known)
+            fineness = effort * cells[coordinate]
             found = scan_for_peaks(
                 sampler, start.shape.mean, coordinate, fineness, prior_states, odds
             )

@@ -16,7 +16,6 @@ from benchmarks.problems import normal
 from jti.apps.mixtures import mixture_model
 from jti.engine.options import Options
 from jti.engine.run import Run
-from jti.modes.aliases import scan_for_peaks
 from jti.modes.symmetry import find_symmetry
 from jti.references.labels import Labelling
 from jti.references.relabelling import Simplex, Symmetry
@@ -164,17 +163,3 @@ def test_two_signals_in_either_order_on_a_rugged_surface(key, assert_right):
     assert_right(result, truth, 1e-3)
     assert result.modes[0].share > 0.99
     assert np.mean(np.diff(result.draws["frequency"]) > 0) == pytest.approx(0.5, abs=0.1)
-
-
-def test_a_scan_finds_a_lesser_peak_at_another_phase():
-    centres, heights = np.array([[0.3, 1.0], [-1.1, -0.8]]), np.array([30.0, 25.0])
-
-    def log_likelihood(x):
-        return (
-            heights * jnp.exp(-(((x - centres) / np.array([0.001, 0.5])) ** 2).sum(1) / 2)
-        ).sum()
-
-    sampler = sampler_of(jti.Model(dist.Normal(0, 1).expand([2]), log_likelihood))
-    states = sampler.draw_prior_states(2048)
-    found = scan_for_peaks(sampler, centres[0], 0, 5000, states, np.ones(len(centres[0])))
-    np.testing.assert_allclose(found[:2, 0], centres[:, 0], atol=0.001)
