@@ -26,8 +26,6 @@ from jti.results.result import LegResult, Result, effective_sizes, summarize_leg
 from jti.runtime.blas import single_threaded_blas
 from jti.runtime.budget import BudgetSpent
 
-# A second optimum brings more rounds of search and a replicate, which take about so many.
-_MULTIMODAL_EVALUATIONS = 1_500_000
 _SKIPPED_BY_PATH = {
     "prior": "the wider search for modes, the reference leg and any replicate",
     "reference": "the wider search for modes, the prior leg and any replicate",
@@ -66,8 +64,6 @@ class Run:
         """Does one round of work. Returns False if none is needed, or the budget is spent."""
         began, state, budget = time.monotonic(), self.state, self.sampler.budget
         budget.deadline = began + self.options.max_seconds - state.seconds
-        atlas = state.leader.atlas
-        self.sampler.foreseen = _MULTIMODAL_EVALUATIONS if atlas and atlas.optima else 0
         try:
             with single_threaded_blas():
                 work = self._verdict().work

@@ -62,7 +62,7 @@ def _run(plan: Plan, shared: tuple[Data, Array, Array], group: tuple[_Walkers, _
     return jax.lax.fori_loop(first, last, all_step, walkers)
 
 
-_ANNEAL = Program(_run, thorough=True)
+_ANNEAL = Program(_run)
 
 
 def anneal_coordinates(

@@ -114,7 +114,7 @@ def _better(old: Tree, new: Tree, xp: ModuleType) -> tuple[Array, Array]:
     return xp.where(wins[..., None], new[0], old[0]), xp.where(wins, new[1], old[1])
 
 
-RANK = Program(rank, hot=True)
+RANK = Program(rank)
 
 
 def points_per_round(plan: Plan) -> int:

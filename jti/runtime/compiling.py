@@ -10,19 +10,16 @@ from typing import Any
 import jax
 
 
-def compiler_options(
-    *, quick: bool, thorough: bool, unoptimised: bool, plain: bool
-) -> dict[str, Any]:
+def compiler_options(*, quick: bool, unoptimised: bool, plain: bool) -> dict[str, Any]:
     """For a CPU program. A `plain` one fuses nothing, so that it can vouch for the others."""
     options: dict[str, Any] = {}
     if plain:
         options |= {"xla_disable_hlo_passes": "fusion", "xla_cpu_experimental_ynn_fusion_type": ""}
-    # These cut the compilation by a third, for about a tenth of the sampling speed.
     if quick or plain:
         options["xla_cpu_parallel_codegen_split_count"] = 1  # programs already compile side by side
-        level = 2 if thorough else 1
-        options["xla_backend_optimization_level"] = 0 if plain or unoptimised else level
-    if quick and thorough:
+        # Level 1 compiles no sooner than 2. Level 0 takes half the time, and runs at a third.
+        options["xla_backend_optimization_level"] = 0 if plain or unoptimised else 2
+    if quick:
         options["xla_cpu_prefer_vector_width"] = 512
     return options
 

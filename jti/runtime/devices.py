@@ -39,9 +39,7 @@ class Program:
 
     function: Callable[[Plan, Tree, Tree], Tree]
     seldom: bool = False  # on a cheap model, optimising it would take longer than it ever runs
-    hot: bool = False  # whether it is `thorough` in a long job
     has_draft: bool = False  # whether it is `seldom` in a sampler's first evaluations
-    thorough: bool = False  # slower to compile, and up to twice as fast on long arrays
     plain: bool = False  # nothing in it is fused, so that it can vouch for the others
     careful: bool = False  # compiled with no short cuts
 
@@ -159,7 +157,6 @@ class Devices(ABC):
             lowered = self._traced(partial(program.function, plan), shared, group).lower()
         options = compiler_options(
             quick=plan.density.continuous and not program.careful,
-            thorough=program.thorough,
             unoptimised=program.seldom and plan.cheap,
             plain=program.plain,
         )

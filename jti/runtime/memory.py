@@ -26,8 +26,6 @@ CHEAP_WORK = 2**15  # of a draw; a sweep then takes a small part of a second
 WORK_PER_THREAD = 2**10  # of a draw; with less, the host could not keep another thread busy
 MAX_THREADS = 32
 PADDED_WORK = 2**12  # of a draw; with more, a few states are not worth padding to a whole batch
-HEAVY_WORK = 2**19  # of a draw; the shortest run then repays a thorough compilation
-LONG_JOB_WORK = 5e10  # of one stretch of sampling; some ten seconds, which repay compiling again
 COSTLY_TOGETHER = 16
 ROOM_NUMBERS = 2**17  # beyond this, clearing a call's arrays costs more than making another call
 FEWEST_SWEEPS, MOST_SWEEPS = 8, 32  # that a chunk has room for
@@ -173,14 +171,10 @@ def plan_batch(
         equation.primitive.name for part in functions for equation in _equations(part.jaxpr.jaxpr)
     )
     unbounded = any(name == "while" or "callback" in name for name in operations)
-    regular = density.continuous and not unbounded
-    cheap = regular and work < CHEAP_WORK
-    # Only arithmetic on long arrays gains: not a solver's loop, nor moving huge states about.
-    gains = regular and not cheap and not accelerated and density.size <= HUGE_SIZE
-    long_job = (LONG_JOB_WORK / work if work < HEAVY_WORK else 0) if gains else math.inf
+    cheap = density.continuous and not unbounded and work < CHEAP_WORK
     span = 1 << (max(width, 2) - 1).bit_length()
     together = min(block, span if accelerated or work < PADDED_WORK else min(span, COSTLY_TOGETHER))
     fitting = 2 * (ROOM_NUMBERS // (2 * width * density.size))
     rows = span * (4 if accelerated else int(np.clip(fitting, 2, 8)))
     sweeps = int(np.clip(fitting, FEWEST_SWEEPS, MOST_SWEEPS))
-    return Plan(density, kernel, width, block, together, rows, sweeps, cheap, long_job, operations)
+    return Plan(density, kernel, width, block, together, rows, sweeps, cheap, operations)

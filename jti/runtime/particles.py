@@ -88,7 +88,6 @@ class Plan:
     room: int  # the states that a group has room for in one call
     sweeps: int  # the most in a chunk
     cheap: bool  # whether every call is sure to be short
-    long_job: float  # the evaluations in one job from which a thorough compilation pays
     operations: frozenset[str]  # the names of the model's JAX primitives
 
     @property

@@ -164,4 +164,4 @@ def _run_chunk(
     return jax.lax.fori_loop(schedule.first_sweep, schedule.last_sweep, sweep, (chains, empty))
 
 
-CHUNK = Program(_run_chunk, hot=True, has_draft=True)
+CHUNK = Program(_run_chunk, has_draft=True)

@@ -167,8 +167,6 @@ class Leg:
     def extend(self, sampler: Sampler, sweeps: int) -> None:
         """Records more sweeps. Those made before the budget ends are kept."""
         plan, tally, batch, done = sampler.plan, self.tally, self._batch(sampler), self.sweeps
-        job = sweeps * self.num_steps * self.ladders * len(self.betas) * (2 if self.jumps else 1)
-        batch = batch._replace(job=job)
         integrand, controls = [tally.integrand], [tally.controls]
         watched = self.watched // sampler.devices.groups
         longest = min(plan.sweeps, 2 * (plan.room // max(self.ladders_per_group, 2 * watched)))

@@ -63,8 +63,8 @@ def _evaluate_plainly(plan: Plan, data: Data, state: Tree) -> tuple[jax.Array, j
     return plan.density.log_prior(data, state), plan.density.log_likelihood(data, state)
 
 
-SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate, hot=True, has_draft=True)
-REPORT, PLAIN = Program(_report), Program(_evaluate_plainly, plain=True)
+SAMPLE, EVALUATE = Program(_sample, seldom=True), Program(_evaluate, has_draft=True)
+REPORT, PLAIN = Program(_report, seldom=True), Program(_evaluate_plainly, plain=True)
 
 
 def _filled(arrays: Arrays, states: Tree, used: int, *, room: int) -> Tree:
@@ -108,7 +108,6 @@ class Sampler:
         self._contexts: WeakKeyDictionary[Path, Context] = WeakKeyDictionary()
         self._drawables: WeakKeyDictionary[Path, Drawable] = WeakKeyDictionary()
         self.drafts_left = 0  # the evaluations that unoptimised programs are still to make
-        self.foreseen = 0  # the evaluations that the run is expected to make, if they are many
         self._blanks: dict[int, Grouped[Particles]] = {}
 
     @property
@@ -263,12 +262,8 @@ class Sampler:
     def as_states(self, states: Tree) -> Tree:
         return self.floats(states) if self.density.continuous else states
 
-    def run(
-        self, program: Program, shared: Tree, grouped: Grouped[Tree], job: int = 0
-    ) -> Grouped[Tree]:
-        """`job` counts the evaluations of all the work that this call is part of, if known."""
-        version = self._version(program, job)
-        return self.devices.run(version, self.plan, shared, grouped, self.budget)
+    def run(self, program: Program, shared: Tree, grouped: Grouped[Tree]) -> Grouped[Tree]:
+        return self.devices.run(self._version(program), self.plan, shared, grouped, self.budget)
 
     def map(self, program: Program, shared: Tree, parts: Sequence[Tree]) -> list[Tree]:
         """Runs a program on any number of groups from the host, and brings back the results."""
@@ -282,12 +277,10 @@ class Sampler:
         self.budget.evaluations += evaluations
         self.drafts_left -= evaluations
 
-    def _version(self, program: Program, job: int = 0) -> Program:
+    def _version(self, program: Program) -> Program:
         """Chosen by counts, not by times, since versions round differently."""
-        if program.has_draft and self.drafts_left > 0:
-            return replace(program, seldom=True)
-        long = program.hot and max(job, self.foreseen) >= self.plan.long_job
-        return replace(program, thorough=True) if long else program
+        drafted = program.has_draft and self.drafts_left > 0
+        return replace(program, seldom=True) if drafted else program
 
     def _room_for_few(self) -> int:
         """A whole room of huge states takes longer to clear than a few take to evaluate."""

@@ -38,7 +38,6 @@ class Batch(NamedTuple):
     num_steps: int
     ladders: int  # 0 for chains that never swap
     last_slots: np.ndarray  # of each run of slots that the host wants totals for
-    job: int = 0  # the evaluations that it is to make in all
 
 
 class Swept(NamedTuple):
@@ -133,7 +132,7 @@ def _swept(
     task, records = (CHUNK, path.likelihood), None
     for span in sampler.budget.slices(task, sweeps, weight=batch.num_steps * width):
         shared = _shared(sampler, batch, span, watched)
-        moved = sampler.run(CHUNK, shared, together(noise, chains, offers), batch.job)
+        moved = sampler.run(CHUNK, shared, together(noise, chains, offers))
         chains, new = moved.select(lambda pair: pair[0]), moved.select(lambda pair: pair[1])
         records = devices.arrange(add_slices, together(records, new)) if records else new
     assert records
