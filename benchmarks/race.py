@@ -14,6 +14,7 @@ import re
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
@@ -116,11 +117,13 @@ def report(results):
     print_header("problem", *tools, "× jti is faster")
     for name, row in table.items():
         ratio = min((row[tool] for tool in row if tool != "jti"), default=math.inf) / row["jti"]
-        ratios += [ratio] * (0 < ratio < math.inf)
+        ratios += [ratio] * (0 < ratio < math.inf and name not in RUGGED)
         cells = ["failed" if row.get(tool) == math.inf else row.get(tool, "–") for tool in tools]
         print_row(name, *cells, ratio if 0 < ratio < math.inf else "–")
     if ratios:
-        print_row("**geometric mean**", *[""] * len(tools), float(np.exp(np.mean(np.log(ratios)))))
+        print_row(
+            "**geometric mean**, without the rugged", *[""] * len(tools), geometric_mean(ratios)
+        )
 
 
 def report_rugged(results):
@@ -147,9 +150,10 @@ def plot(results, path):
         seconds = np.array([row.get(tool, math.nan) for row in table.values()])
         if not np.isnan(seconds).all():
             axis.semilogx(seconds, list(table), "o", color=f"C{index}", label=tool)
-            for place in np.flatnonzero(np.isinf(seconds)):
-                axis.text(edge, place, "failed", color=f"C{index}", ha="right", va="center")
-    axis.set(xlabel=f"first-call seconds to {TARGET} nats", xlim=(1, 1.1 * edge))
+            failed = np.flatnonzero(np.isinf(seconds))
+            axis.plot(np.full(len(failed), edge * 1.15**index), failed, "x", color=f"C{index}")
+    label = f"first-call seconds to {TARGET} nats (× failed)"
+    axis.set(xlabel=label, xlim=(1, edge * 1.15 ** len(TOOLS)))
     axis.xaxis.set_major_formatter("{x:g}")
     axis.invert_yaxis()
     axis.grid(axis="y", color="0.9")
