@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,31 +21,30 @@ from jti.runtime.particles import Particles
 from jti.tempering.leg import Leg
 
 
-def stranded(leg: Leg, witnesses: Particles, log_prior_mass: float) -> np.ndarray:
-    """Which posterior draws, in the model's coordinates, lie where a reference leg never goes.
+class Coverage(NamedTuple):
+    """How a reference leg meets posterior draws that were made without it."""
+
+    stranded: np.ndarray  # which of them lie where it never goes
+    # By how much more of them than of its own lie where its reference is thinnest. Chains that come
+    # to such a region late leave the estimate low by about that share.
+    undervisited_share: float
+
+
+def coverage(leg: Leg, witnesses: Particles, log_prior_mass: float) -> Coverage:
+    """For `witnesses` in the model's coordinates.
 
     A region's mass is at most its likelihood, so a chain left behind in a poor one is passed over.
     """
-    log_weights, own = _weights_of_both(leg, witnesses)
+    with np.errstate(all="ignore"):
+        log_weights = leg.path.log_weights(leg.path.from_model(witnesses))
+    own = leg.tally.integrand[-1, -256:]
     # A few chains that strayed into a missed mode must not make it look covered.
-    middle, high = np.quantile(own, [0.5, 0.95])
+    middle, high, thinnest = np.quantile(own, [0.5, 0.95, 1 - THINNEST_SHARE])
     limit = min(own.max() + ABOVE_LARGEST, high + ABOVE_BULK * (high - middle + 1))
     matters = witnesses.log_likelihood + log_prior_mass > leg.estimate().value - NEGLIGIBLE
-    return matters & ~(log_weights <= limit)
-
-
-def undervisited_share(leg: Leg, draws: Particles) -> float:
-    """By how much more of another leg's draws than of its own lie where a reference is thinnest.
-
-    Chains that come to such a region late leave the estimate low by about that share.
-    """
-    log_weights, own = _weights_of_both(leg, draws)
-    return float(np.mean(log_weights > np.quantile(own, 1 - THINNEST_SHARE)) - THINNEST_SHARE)
-
-
-def _weights_of_both(leg: Leg, others: Particles) -> tuple[np.ndarray, np.ndarray]:
-    with np.errstate(all="ignore"):
-        return leg.path.log_weights(leg.path.from_model(others)), leg.tally.integrand[-1, -256:]
+    return Coverage(
+        matters & ~(log_weights <= limit), float(np.mean(log_weights > thinnest) - THINNEST_SHARE)
+    )
 
 
 def importance_floor(leg: Leg) -> float:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jti.checks.thresholds import MAX_ELONGATION, MAX_LOG_RANGE, MAX_MAGNITUDE
 from jti.references.gaussian import robust_scale
-from jti.runtime.particles import Particles
+from jti.runtime.particles import Particles, finite_or_zero
 from jti.support.budgets import USUAL_CHAINS
 from jti.support.errors import ModelError
 from jti.support.trees import dotted_name
@@ -45,7 +45,7 @@ def check_tails_fall(sampler: Sampler, draws: Particles, names: Collection[str])
     if size <= _MAX_RAYS:
         probes = start + 1e-3 * np.vstack([np.zeros(size), np.diag(spread)])
         slopes = np.nan_to_num(sampler.evaluate(probes).posterior_gradient) * spread
-        hessian = np.nan_to_num(slopes[0] - slopes[1:], posinf=0, neginf=0)
+        hessian = finite_or_zero(slopes[0] - slopes[1:])
         values, axes = np.linalg.eigh(hessian / 2 + hessian.T / 2)
         rays = np.vstack([rays, axes.T[np.argsort(np.abs(values))[:_FLATTEST]]])
     points = start + _DISTANCES[:, None, None] * np.vstack([rays, -rays]) * spread

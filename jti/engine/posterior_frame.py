@@ -20,7 +20,7 @@ from jti.references.fitting import balanced_gaussian
 from jti.references.gaussian import Gaussian
 from jti.references.seams import Seams, fit_seams
 from jti.runtime.memory import LARGE_SIZE
-from jti.runtime.particles import Particles
+from jti.runtime.particles import Particles, finite_or_zero
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
 from jti.support.trees import choose, concatenate
@@ -50,7 +50,7 @@ class Frame(NamedTuple):
 
     @property
     def scores(self) -> np.ndarray:
-        return np.nan_to_num(self.path.end @ self.draws.gradients, posinf=0, neginf=0)
+        return finite_or_zero(self.path.end @ self.draws.gradients)
 
     def chains_on(self, path: Path) -> np.ndarray:
         """A found frame's last states, for a path that has its warp or none."""
@@ -203,7 +203,7 @@ def _rewarped(sampler: Sampler, path: Path, draws: Particles, rows: np.ndarray) 
         return some.take(np.isfinite(some.gradients).all((1, 2)))
 
     def gradients_at(states: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(sampler.evaluate(states, plain).model_gradients, posinf=0, neginf=0)
+        return finite_or_zero(sampler.evaluate(states, plain).model_gradients)
 
     def log_density_at(states: np.ndarray) -> np.ndarray:
         return sampler.evaluate(states, plain).log_posterior

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import softmax
 
-from jti.checks.agreement import fits_hopelessly, is_surely_higher, stranded
+from jti.checks.agreement import coverage, fits_hopelessly, is_surely_higher
 from jti.checks.thresholds import MAX_PLAIN_BARRIER, NEGLIGIBLE
 from jti.engine.posterior_frame import Frame, find_frame, fit_frame, separate_clusters
 from jti.engine.straightening import straightened
@@ -178,8 +178,9 @@ class ReferenceBuilder:
 
     def _improved(self, leg: Leg, missed: Particles | None, *, grow: bool = False) -> Path:
         """The leg's reference refitted to its draws, with new components for those it `missed`."""
-        sampler, path, draws = self.sampler, leg.path, leg.tally.draws
+        sampler, path = self.sampler, leg.path
         assert path.reference is not None
+        draws = sampler.evaluate(leg.tally.draws.state, path)  # for their gradients
         if missed is not None and missed.length:
             missed = missed.take(sampler.rng.permutation(missed.length)[: draws.length])
             starts = missed.state[: USUAL_WIDTH * (self.atlas.pieces < self.atlas.capacity)]
@@ -216,7 +217,7 @@ class ReferenceBuilder:
 
     def _missed(self, leg: Leg) -> Particles | None:
         return self.witnesses and self.witnesses.take(
-            stranded(leg, self.witnesses, self.atlas.log_prior_mass)
+            coverage(leg, self.witnesses, self.atlas.log_prior_mass).stranded
         )
 
     def _score(self, leg: Leg) -> tuple[bool, float]:

@@ -9,15 +9,15 @@ from functools import partial
 import numpy as np
 
 from jti.checks import problems, thresholds
-from jti.checks.agreement import fits_hopelessly, undervisited_share
+from jti.checks.agreement import fits_hopelessly
 from jti.engine.overlap import can_overlap, overlapped
 from jti.engine.rounds import Rounds
 from jti.engine.state import INHERITED, PRIOR, REFERENCE, Attempt, State
 from jti.engine.verdict import (
     PASSED,
     Verdict,
+    coverage_by,
     judge_attempt,
-    missed_by,
     preparation,
     prior_leg_runs_low,
     tolerable_share,
@@ -96,7 +96,7 @@ def _foresees_trouble(state: State, leader: Rounds) -> bool:
         return False
     if state.replicate or atlas is None:
         return atlas is not None
-    if atlas.optima or atlas.pieces != 1 or atlas.heaviest.curved:
+    if atlas.optima or atlas.pieces != 1 or atlas.heaviest.curved or state.leader.poor_mode:
         return True
     if witnesses is None or REFERENCE in state.leader.legs:
         return False
@@ -154,11 +154,10 @@ def _values_agree(first: Attempt, second: Attempt) -> bool:
 
 def _covers(attempt: Attempt, draws: Particles) -> bool:
     """Whether its leading leg goes where another attempt's draws are, and as often."""
-    if REFERENCE not in attempt.counted:
-        return True
+    stranded, undervisited_share = coverage_by(attempt, draws)
     return bool(
-        missed_by(attempt, draws).mean() <= tolerable_share(attempt)
-        and undervisited_share(attempt.leading, draws) <= thresholds.MAX_UNDERVISITED_SHARE
+        stranded.mean() <= tolerable_share(attempt)
+        and undervisited_share <= thresholds.MAX_UNDERVISITED_SHARE
     )
 
 
@@ -190,7 +189,7 @@ def _merge(state: State, rounds_for: Callable[[Attempt], Rounds]) -> None:
     assert state.replicate is not None
     dropped, kept = sorted([state.leader, state.replicate], key=Attempt.reading)
     draws = _draws(dropped)
-    if missed_by(kept, draws).mean() <= tolerable_share(kept):
+    if coverage_by(kept, draws).stranded.mean() <= tolerable_share(kept):
         rounds_for(kept).improve(kept.counted[0])  # its error bar may have been too small
     if kept.witnesses is not None:
         kept.witnesses = concatenate([kept.witnesses, draws])

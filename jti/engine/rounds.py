@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from jti.checks import convergence, densities, thresholds
-from jti.checks.agreement import unreached
+from jti.checks.agreement import fits_hopelessly, unreached
 from jti.checks.model import check_near_posterior
 from jti.checks.parameters import Parameters
 from jti.checks.prior import check_sample_matches_log_prob
@@ -24,7 +24,8 @@ from jti.model.definition import Model
 from jti.model.density import Data
 from jti.modes.exploring import explore
 from jti.modes.search import MAX_COPIED_LABELS, merge_copies, widen_search
-from jti.runtime.memory import USUAL_WIDTH, plan_batch, work_per_draw
+from jti.references.gaussian import times
+from jti.runtime.memory import LARGE_SIZE, USUAL_WIDTH, plan_batch, work_per_draw
 from jti.runtime.particles import Particles
 from jti.runtime.population import Population
 from jti.support.budgets import USUAL_CHAINS
@@ -88,6 +89,16 @@ class Rounds:
         attempt.prior_draws, attempt.atlas, attempt.failed_draws = found
         if self.is_first:
             self._narrow_if_simple()
+            attempt.poor_mode = self._has_poor_mode()
+
+    def _has_poor_mode(self) -> bool:
+        """The prior leg would show it too, but in a large model the replicate should not wait."""
+        atlas, size = self.attempt.atlas, self.sampler.density.size
+        if not (atlas and atlas.modes and size > LARGE_SIZE):
+            return False
+        mode, noise = atlas.heaviest, self.sampler.rng.standard_normal((USUAL_WIDTH, size))
+        draws = self.sampler.evaluate(mode.shape.mean + times(mode.shape.factor, noise)).usable()
+        return draws.length > 0 and fits_hopelessly(mode, draws)
 
     def _narrow_if_simple(self) -> None:
         """Chains are there to find mass and to mix. Where one mode is plain, half of them do."""

@@ -10,6 +10,7 @@ import jax
 
 from jti.engine.run import Run
 from jti.runtime import memory
+from jti.support.cores import cores
 
 _FEWEST_DRAFTED = 4
 _DRAFT_WORK = 4e8  # numbers; unoptimised, so many take about as long as optimising does
@@ -37,7 +38,7 @@ def use_drafts(runs: Collection[Run]) -> None:
 
 def in_turn(runs: Mapping[Hashable, Run], work: Callable[[Hashable], None]) -> None:
     """Works on each run, while the next ones compile. Runs on different devices overlap."""
-    queues, ahead = defaultdict(list), min(memory.cores(), _MOST_AHEAD)
+    queues, ahead = defaultdict(list), min(cores(), _MOST_AHEAD)
     for name, run in runs.items():
         queues[run.sampler.devices.devices].append(name)
 

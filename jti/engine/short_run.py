@@ -29,7 +29,7 @@ from jti.references.fitting import mixture_of
 from jti.references.gaussian import Gaussian
 from jti.references.mixture import PackedMixture
 from jti.results.result import ModeResult, Result, Search
-from jti.runtime.particles import SENTINEL, Particles, Plan, cleaned
+from jti.runtime.particles import SENTINEL, Particles, Plan, cleaned, finite_or_zero
 from jti.support.errors import ModelError
 from jti.support.trees import Array, Tree, take
 from jti.tempering.ladder import effective_share
@@ -173,7 +173,7 @@ def _ranked_points(stack: Stack) -> int:
 
 
 def _symmetric(matrices: np.ndarray) -> np.ndarray:
-    return np.nan_to_num(matrices + matrices.mT, posinf=0, neginf=0) / 2
+    return finite_or_zero(matrices + matrices.mT) / 2
 
 
 def _witnesses(stack: Stack, fits: _Fits) -> Particles:

@@ -39,6 +39,7 @@ class Attempt:
     legs: dict[str, Leg] = field(default_factory=dict)
     witnesses: Particles | None = None  # posterior draws from the walk, and from other attempts
     given_states: np.ndarray | None = None  # at some of the user's own draws
+    poor_mode: bool = False  # whether a large model is nothing like its heaviest mode's fit
     repairs: int = 0
     abandoned: str = ""  # why the reference leg does not lead
     failed_draws: int = 0  # of the prior's, which count as zero likelihood

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jti.checks import problems, thresholds
-from jti.checks.agreement import importance_floor, stranded
+from jti.checks.agreement import Coverage, coverage, importance_floor
 from jti.checks.convergence import leg_problems, series_problems
 from jti.engine.rounds import FIRST_SWEEPS, MAX_REPAIRS, Rounds
 from jti.engine.state import MASS, PRIOR, REFERENCE, Attempt
@@ -51,12 +51,12 @@ def prior_leg_runs_low(attempt: Attempt) -> bool:
     return gap < -thresholds.LEGS_DIFFER * error - thresholds.SLACK
 
 
-def missed_by(attempt: Attempt, witnesses: Particles) -> np.ndarray:
-    """Which `witnesses` lie where a leading reference leg never goes."""
+def coverage_by(attempt: Attempt, witnesses: Particles) -> Coverage:
+    """A leading prior leg has no reference that could miss them."""
     if REFERENCE not in attempt.counted:
-        return np.zeros(witnesses.length, bool)
+        return Coverage(np.zeros(witnesses.length, bool), 0.0)
     assert attempt.log_prior_mass is not None
-    return stranded(attempt.legs[REFERENCE], witnesses, attempt.log_prior_mass)
+    return coverage(attempt.legs[REFERENCE], witnesses, attempt.log_prior_mass)
 
 
 def tolerable_share(attempt: Attempt) -> float:
@@ -90,7 +90,7 @@ def _coverage(rounds: Rounds) -> Verdict:
     attempt = rounds.attempt
     if (witnesses := attempt.all_witnesses()) is None:
         return PASSED
-    missed, error = missed_by(attempt, witnesses), attempt.reading().std_error
+    missed, error = coverage_by(attempt, witnesses).stranded, attempt.reading().std_error
     found = [problems.reference_misses(float(missed.mean()))]
     if (
         attempt.repairs < MAX_REPAIRS

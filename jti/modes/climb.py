@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jti.runtime.particles import Particles
+from jti.support.trees import over_rows
 from jti.tempering.sampler import Sampler
 
 MAX_STEPS = 60
@@ -35,6 +36,18 @@ def _newton_direction(slope: np.ndarray, moves: np.ndarray, changes: np.ndarray)
     ):
         direction += move * (amount - inverse * np.vecdot(change, direction)[:, None])
     return direction
+
+
+def _newton_directions(
+    slopes: np.ndarray, moves: np.ndarray, changes: np.ndarray, rows: np.ndarray, newest: np.ndarray
+) -> np.ndarray:
+    """For some `rows` of the rings of past steps."""
+
+    def of_block(some: slice) -> np.ndarray:
+        by_age = (newest[some] + np.arange(MEMORY)[:, None]) % MEMORY, rows[some]
+        return _newton_direction(slopes[some], moves[by_age], changes[by_age])
+
+    return over_rows(of_block, len(rows), MEMORY * slopes.shape[1])
 
 
 def climb(
@@ -73,8 +86,7 @@ def climb(
             newest[rows] = (newest[rows] - 1) % MEMORY
             moves[newest[rows], rows] = np.where(remembers[rows], move, 0)
             changes[newest[rows], rows] = np.where(remembers[rows], slope[rows] - new_slope, 0)
-            by_age = (newest[rows] + np.arange(MEMORY)[:, None]) % MEMORY, rows
-            onward = _newton_direction(new_slope, moves[by_age], changes[by_age])
+            onward = _newton_directions(new_slope, moves, changes, rows, newest[rows])
             uphill = np.vecdot(onward, new_slope) > 0  # fails where the density is not log-concave
             moved = np.linalg.norm(move, axis=1)
             steepest = new_slope * (2 * moved / np.linalg.norm(new_slope, axis=1))[:, None]

@@ -9,7 +9,7 @@ import numpy as np
 from jti.modes.atlas import Atlas, Mode
 from jti.references.gaussian import Gaussian, times
 from jti.runtime.memory import LARGE_SIZE, USUAL_WIDTH
-from jti.runtime.particles import Particles
+from jti.runtime.particles import Particles, finite_or_zero
 from jti.tempering.sampler import Sampler
 
 MAX_DENSE = 2048
@@ -37,7 +37,7 @@ def differences(
     """
     moves = _PROBE * times(factor, probes)
     ends = evaluate(mean[..., None, :] + np.concatenate([moves, -moves], -2))
-    gradients = np.moveaxis(np.nan_to_num(ends.model_gradients, posinf=0, neginf=0), -2, 0)
+    gradients = np.moveaxis(finite_or_zero(ends.model_gradients), -2, 0)
     forward, backward = np.split(gradients, 2, -2)
     return times(factor.mT if factor.ndim > 1 else factor, (backward - forward) / (2 * _PROBE))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from jti.support.trees import in_blocks
+
 
 def times(factor: Any, vectors: Any) -> Any:
     """Applies a factor to each vector along the last axis."""
@@ -20,10 +22,14 @@ def inverse(factor: np.ndarray) -> np.ndarray:
 
 def robust_scale(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's median, and a scale that equals the standard deviation for Gaussian draws."""
-    ordered = np.sort(points, axis=0)
-    low, middle, high = ordered[
-        [len(points) * 16 // 100, len(points) // 2, -1 - len(points) * 16 // 100]
-    ]
+    count = len(points)
+
+    def quantiles(columns: np.ndarray) -> np.ndarray:
+        ordered = columns.copy("C")
+        ordered.sort()
+        return ordered[..., [count * 16 // 100, count // 2, -1 - count * 16 // 100]]
+
+    low, middle, high = in_blocks(quantiles, points.T).T
     return middle, (high - low) / 2
 
 
@@ -53,5 +59,10 @@ class Gaussian:
         return times(self.whitener, points - self.mean)
 
     def squared_distance(self, points: np.ndarray) -> np.ndarray:
-        white = self.whiten(points)
-        return np.einsum("...i,...i", white, white)
+        whitener = self.whitener
+
+        def of_block(block: np.ndarray) -> np.ndarray:
+            white = times(whitener, block - self.mean)
+            return np.einsum("...i,...i", white, white)
+
+        return in_blocks(of_block, points)

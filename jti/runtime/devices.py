@@ -76,6 +76,7 @@ class Arrays:
     generator: Callable[[Tree], Generator]  # from a seed of two 32-bit words
     worth_making: Callable[[int, int], int]  # how many rows to make, if so many of so many are read
     padded: Callable[[Tree, int], Tree]  # an array with zeros after it, up to so many rows
+    extended: Callable[[Tree, int], Tree]  # the same with anything after it, which is never read
 
 
 class Devices(ABC):

@@ -16,6 +16,7 @@ from jti.runtime.mesh import Mesh
 from jti.runtime.particles import Plan
 from jti.runtime.threads import Threads
 from jti.support.budgets import USUAL_CHAINS
+from jti.support.cores import cores
 from jti.support.errors import ModelError
 
 USUAL_WIDTH = USUAL_CHAINS // 2  # of a group on a CPU; searches and checks take it on any device
@@ -89,10 +90,6 @@ def work_per_draw(density: Density) -> float:
     """Roughly how many numbers it takes to evaluate the model at a new point."""
     functions = density.log_prior, density.values, density.likelihood
     return 20 * density.size + sum(_work(function.jaxpr.jaxpr) for function in functions)
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def default_devices() -> list[jax.Device]:

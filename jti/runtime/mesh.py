@@ -42,7 +42,7 @@ def _padded(array: jax.Array, rows: int) -> jax.Array:
     return jnp.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
 
 
-_JAX = Arrays(jnp, _KeyStream, lambda _, room: room, _padded)
+_JAX = Arrays(jnp, _KeyStream, lambda _, room: room, _padded, _padded)
 
 
 @cache

@@ -167,6 +167,12 @@ def cleaned(particles: Particles, xp: ModuleType = jnp) -> Particles:
     )
 
 
+def finite_or_zero(gradients: np.ndarray) -> np.ndarray:
+    """`nan_to_num` takes several times as long."""
+    finite = np.isfinite(gradients)
+    return gradients if finite.all() else np.where(finite, gradients, 0)
+
+
 def evaluate(plan: Plan, context: Context, state: Tree) -> Particles:
     return cleaned(evaluate_raw(plan, context, state))
 

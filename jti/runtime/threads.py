@@ -22,20 +22,26 @@ from jti.support.trees import Tree, take
 _ALIGNMENT = 64  # in bytes; XLA copies any argument that does not start on such a boundary
 
 
-def _aligned_zeros(rows: int, like: np.ndarray) -> np.ndarray:
+def _aligned_empty(rows: int, like: np.ndarray) -> np.ndarray:
     shape = rows, *like.shape[1:]
     size = math.prod(shape) * like.itemsize
-    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(shape)
 
 
-def _padded(array: np.ndarray, rows: int) -> np.ndarray:
-    whole = _aligned_zeros(rows, array)
+def _extended(array: np.ndarray, rows: int) -> np.ndarray:
+    whole = _aligned_empty(rows, array)
     whole[: len(array)] = array
     return whole
 
 
-_NUMPY = Arrays(np, np.random.default_rng, min, _padded)
+def _padded(array: np.ndarray, rows: int) -> np.ndarray:
+    whole = _extended(array, rows)
+    whole[len(array) :] = 0
+    return whole
+
+
+_NUMPY = Arrays(np, np.random.default_rng, min, _padded, _extended)
 
 
 class Threads(Devices):
@@ -52,7 +58,7 @@ class Threads(Devices):
         def aligned(leaf: Tree) -> Tree:
             if not isinstance(leaf, np.ndarray):
                 return jax.device_put(leaf, self._sharding)
-            return _padded(leaf, len(leaf)) if leaf.size > 256 else leaf
+            return _extended(leaf, len(leaf)) if leaf.size > 256 else leaf
 
         return jax.tree.map(aligned, tree if rows is None else take(tree, rows))
 
@@ -65,7 +71,7 @@ class Threads(Devices):
     def collect(self, buffers: Sequence[Grouped[Tree]], places: np.ndarray) -> Grouped[Tree]:
         buffer, group, row = places.reshape(-1, 3).T
         sources = buffer * self.groups + group
-        whole = jax.tree.map(partial(_aligned_zeros, len(row)), buffers[0].parts[0])
+        whole = jax.tree.map(partial(_aligned_empty, len(row)), buffers[0].parts[0])
         for source in np.unique(sources):
             wanted, part = (
                 sources == source,

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jti.support.cores import on_all_cores
+
 type Tree = Any  # any nesting of containers round arrays, which Python's types cannot say
 type Array = jax.Array | np.ndarray  # the same code often runs on the host and on a device
 _BLOCK_NUMBERS = 2**17
@@ -39,9 +41,17 @@ def take[Batch](batch: Batch, rows: Tree) -> Batch:
 
 def in_blocks[Batch](function: Callable[[np.ndarray], Batch], rows: np.ndarray) -> Batch:
     """For work that is done row by row. Huge temporaries take longer to allocate than to fill."""
-    if rows.ndim < 2 or (blocks := min(rows.size // _BLOCK_NUMBERS, len(rows))) < 2:
+    if rows.ndim < 2 or rows.size < 2 * _BLOCK_NUMBERS:
         return function(rows)
-    return gathered(map(function, np.array_split(rows, blocks)), len(rows))
+    return over_rows(lambda some: function(rows[some]), len(rows), rows[0].size)
+
+
+def over_rows[Batch](function: Callable[[slice], Batch], count: int, numbers_each: int) -> Batch:
+    """`in_blocks` for a function that takes its own rows."""
+    if (step := -(-_BLOCK_NUMBERS // numbers_each)) * 2 > count:
+        return function(slice(None))
+    blocks = [slice(start, start + step) for start in range(0, count, step)]
+    return gathered(on_all_cores(function, blocks), count)
 
 
 def length(batch: Tree) -> int:

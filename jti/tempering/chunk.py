@@ -77,7 +77,7 @@ class Record(NamedTuple):
 
     series: jax.Array  # the integrand and its control variate, by sweep and slot
     totals: jax.Array  # by slot, in the order of `Totals`
-    draws: Particles  # from the top rung, by sweep and then watched ladder
+    draws: Particles  # from the top rung, by sweep and then watched ladder, without gradients
 
 
 def draw_noise(
@@ -100,7 +100,7 @@ def draw_noise(
     else:
         chance = rng.integers(2**32, size=(*made, 2), dtype=np.uint32)
     noise = Noise(chance, jitter.astype(dtype), swap.astype(dtype))
-    return jax.tree.map(lambda leaf: arrays.padded(leaf, room), noise)
+    return jax.tree.map(lambda leaf: arrays.extended(leaf, room), noise)
 
 
 def running_totals(arrays: Arrays, totals: jax.Array, last_slots: jax.Array) -> jax.Array:
@@ -135,7 +135,7 @@ def _run_chunk(
     def sweep(index: jax.Array, carry: tuple[Chains, Record]) -> tuple[Chains, Record]:
         (particles, from_base), record, now = *carry, take(noise, index)
         particles, info = plan.over_chains(move, now.chance, particles, settings, now.jitter)
-        values, top = integrand(particles), particles.take(slots.tops)
+        values, top = integrand(particles), particles.without_gradients().take(slots.tops)
         top = choose(own < schedule.watched, top, jax.tree.map(jnp.zeros_like, top))
         draws = _written(record.draws, top, index * schedule.watched)
 
@@ -158,7 +158,8 @@ def _run_chunk(
         jnp.zeros((plan.sweeps, width, 2), dtype),
         jnp.zeros((width, len(Totals._fields)), dtype),
         jax.tree.map(
-            lambda leaf: jnp.zeros((plan.room + width, *leaf.shape[1:]), leaf.dtype), offers
+            lambda leaf: jnp.zeros((plan.room + width, *leaf.shape[1:]), leaf.dtype),
+            offers.without_gradients(),
         ),
     )
     return jax.lax.fori_loop(schedule.first_sweep, schedule.last_sweep, sweep, (chains, empty))

@@ -42,4 +42,4 @@ def draw_jumps(
     factor = 10 ** (_DECADES * xp.minimum(shrink / _SHRUNK_SHARE - 1, 0))
     step, zeros = moved * factor[..., None] * (first - second), xp.zeros(made, dtype)
     noise = Noise(Kick(step.astype(dtype), accept.astype(dtype)), zeros, zeros)
-    return jax.tree.map(lambda leaf: arrays.padded(leaf, room), noise)
+    return jax.tree.map(lambda leaf: arrays.extended(leaf, room), noise)

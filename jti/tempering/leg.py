@@ -176,7 +176,7 @@ class Leg:
             longest = min(longest, SWEEPS_BETWEEN_JUMPS)
         end = done + sweeps + sweeps % 2
         self._make_room(sampler, end)
-        kept = [tally.draws]
+        kept = [tally.draws.without_gradients()]
         try:
             while done < end:
                 length, spent = min(longest, end - done), sampler.budget.evaluations
@@ -269,8 +269,6 @@ class Leg:
         while -(-sweeps // tally.thinning) * self.watched > most:
             tally.draws = tally.draws.take(np.arange(tally.draws.length) // self.watched % 2 == 0)
             tally.thinning *= 2
-        if not self.path.reference:  # whose fit is all that needs gradients
-            tally.draws = tally.draws.without_gradients()
 
     def _draws_to_keep(
         self, sampler: Sampler, records: Grouped[Record], done: int, length: int
@@ -281,8 +279,6 @@ class Leg:
         if len(wanted) == 0:
             return []
         draws = records.select(lambda record: record.draws)
-        if not self.path.reference:
-            draws = draws.select(Particles.without_gradients)
         rows = (each * wanted[:, None] + np.arange(each)).ravel()
         groups = [group.take(rows) for group in sampler.devices.gather(draws, length * each)]
         starts = range(0, len(rows), each)

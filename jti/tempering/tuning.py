@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from jti.references.gaussian import robust_scale, times
-from jti.runtime.particles import Particles
+from jti.runtime.particles import Particles, finite_or_zero
 from jti.tempering.kernels import TARGET_ACCEPTANCE, Metric
 from jti.tempering.path import Path
 from jti.tempering.sampler import Sampler
@@ -68,7 +68,7 @@ def fit_metric(
         return None
     basis, rows = sampler.basis(path), slice(METRIC_DRAWS)
     position = times(basis.whitener, particles.state[rows].astype(float))
-    gradients = np.nan_to_num(particles.gradients[rows].astype(float), posinf=0, neginf=0)
+    gradients = finite_or_zero(particles.gradients[rows].astype(float, copy=False))
     score = times(basis.factor.T, path.weights(beta) @ gradients)
     slope = times(basis.factor.T, path.direction @ gradients)
     (centre, _, typical_slope), (spread, steepness, _) = (
