@@ -2,8 +2,8 @@
 
 python -m benchmarks.gallery [name ...]
 
-None has a known evidence. Where a mode has separate copies, NUTS is started in one, and
-the log of their number is added to its value.
+Only item response has a known evidence. Where a mode has separate copies, NUTS is started in one,
+and the log of their number is added to its value.
 """
 
 import math
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 from numpyro import factor, plate, sample
+from scipy import special, stats
 
 import jti
 from benchmarks.common import machine, print_header, print_row, timed
@@ -21,6 +22,8 @@ from benchmarks.peers import USUAL_NUTS, nuts_bridge
 from benchmarks.problems import Problem
 from jti.engine.options import Options
 from jti.engine.run import Run
+
+DATA_SEED = 2027
 
 
 def batting(rng):
@@ -92,8 +95,35 @@ def neural_network(rng):
     return model, 1  # its copies merge, and NUTS crosses between them
 
 
+def _answers(rng):
+    return rng.random((30, 6)) < special.expit(rng.normal(size=(30, 1)) - rng.normal(size=6))
+
+
+def _item_response_evidence(answers, draws=50_000):
+    """And its error. Abilities go by quadrature, and the other seven by importance sampling."""
+    nodes, masses = special.roots_hermitenorm(61)
+    scores, people = np.unique(answers.sum(1), return_counts=True)
+
+    def log_joint(log_spread, difficulty):
+        ability = np.exp(log_spread)[:, None] * nodes
+        all_wrong = -np.logaddexp(0, ability[..., None] - difficulty[:, None]).sum(2)
+        by_score = special.logsumexp(all_wrong + np.multiply.outer(scores, ability), 2, masses)
+        value = people @ (by_score - np.log(masses.sum())) - difficulty @ answers.sum(0)
+        value += stats.halfcauchy.logpdf(np.exp(log_spread), 0, 2) + log_spread
+        return value + stats.norm.logpdf(difficulty, 0, 2).sum(1)
+
+    mean, shape = np.zeros(7), np.eye(7)
+    for seed, count in enumerate([10_000] * 3 + [draws]):
+        proposal = stats.multivariate_t(mean, shape, df=4, seed=seed)
+        points = proposal.rvs(count)
+        logs = log_joint(points[:, 0], points[:, 1:]) - proposal.logpdf(points)
+        weights = special.softmax(logs)
+        mean, shape = weights @ points, np.cov(points.T, aweights=np.sqrt(weights))
+    return special.logsumexp(logs) - np.log(draws), np.sqrt(weights @ weights - 1 / draws)
+
+
 def item_response(rng):
-    answers = rng.random((30, 6)) < jax.nn.sigmoid(rng.normal(size=(30, 1)) - rng.normal(size=6))
+    answers = _answers(rng)
 
     def model():
         ability = sample(
@@ -179,7 +209,10 @@ MODELS = (
 
 def problem(build):
     """For a model with one copy of its mode."""
-    return Problem(jti.from_numpyro(build(np.random.default_rng(2027))[0]), math.nan, math.nan)
+    truth = math.nan, math.nan
+    if build is item_response:
+        truth = _item_response_evidence(_answers(np.random.default_rng(DATA_SEED)))
+    return Problem(jti.from_numpyro(build(np.random.default_rng(DATA_SEED))[0]), *truth)
 
 
 def main():
@@ -188,7 +221,7 @@ def main():
     for build in MODELS:
         if sys.argv[1:] and build.__name__ not in sys.argv:
             continue
-        function, copies = build(np.random.default_rng(2027))
+        function, copies = build(np.random.default_rng(DATA_SEED))
         model = jti.from_numpyro(function)
         result, seconds = timed(
             jti.evidence, jax.random.key(0), model, throw=False, max_seconds=120

@@ -9,6 +9,7 @@ from jax.experimental.ode import odeint
 from scipy import integrate, special, stats
 
 import jti
+from benchmarks import gallery
 from benchmarks.hierarchies import many_groups, random_hierarchy
 from benchmarks.problems import (
     bananas,
@@ -29,6 +30,12 @@ slow = pytest.mark.slow
 def test_hierarchies_centred_or_not(seed, key, assert_right):
     case = random_hierarchy(seed)
     assert_right(jti.evidence(key, case.model), case.truth, case.truth_error)
+
+
+@slow
+def test_a_hierarchy_with_a_binary_likelihood(key, assert_right):
+    case = gallery.problem(gallery.item_response)
+    assert_right(jti.evidence(key, case.model), case.truth, case.truth_error, within=0.04)
 
 
 @pytest.mark.parametrize(("groups", "centred"), [(900, False), pytest.param(400, True, marks=slow)])
