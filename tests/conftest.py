@@ -75,7 +75,7 @@ def python(tmp_path):
 
     def start(script, *args, **options):
         environment = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if "_CACHE_" not in name},
             "PYTHONPATH": str(ROOT),
             "XDG_CACHE_HOME": str(tmp_path / "cache"),
         }
