@@ -1,4 +1,4 @@
-"""Sharing NumPy's work among the host's cores."""
+"""Sharing work that releases Python's lock, as NumPy's and XLA's does, among the host's cores."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
 """Admixture with the assignments summed out."""
 
+from concurrent.futures import CancelledError
+
 import jax
 import numpy as np
 import pytest
@@ -133,10 +135,23 @@ def test_the_highest_search_must_be_found_again(values, places, reliable, monkey
         modes.Outline([value], jti.Result(value, 1.0, 0.0, draws={"ancestry": place + noise}))
         for value, place in zip(values, places)
     )
-    monkeypatch.setattr(modes, "_outline", lambda pilot: next(outlines))
+    monkeypatch.setattr(modes, "_outlines", lambda pilot: outlines)
     found = modes.find_modes(None)
     assert (found.fits, found.result.reliable) == ([-1], reliable)
     assert list(found.replicate) == [-1.5] * reliable
+
+
+def test_a_search_that_is_interrupted_leaves_no_work_running(monkeypatch):
+    pilot = Pilot(np.random.default_rng(0), panel_of(random_genotypes((3, 2, 2), 4)), 2, ADMIXTURE)
+
+    def interrupted(function, parts):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(modes, "on_all_cores", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        modes.find_modes(pilot)
+    with pytest.raises(CancelledError):
+        pilot.scattered()
 
 
 @pytest.mark.parametrize(("again", "reliable"), [(-1.2, True), (-2.0, False)])

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from scipy.special import expit, logsumexp, softmax
 
@@ -17,6 +18,7 @@ from jti.apps.structure.summed.copula import Copula, Pieces
 from jti.apps.structure.summed.model import Data, Layers, Ridges
 from jti.apps.structure.summed.panel import Panel
 from jti.apps.structure.summed.pilot import Mode, Pilot
+from jti.support.cores import on_all_cores
 
 MAX_SEARCHES = 4
 MAX_TRIED = 6  # of a search's clusters of chains, highest first
@@ -109,14 +111,32 @@ def find_modes(pilot: Pilot) -> Outline:
 
     The chains of one search share their proposals, so they can all follow a weak signal.
     """
-    found = [_outline(pilot)]
+    outlines = _outlines(pilot)
+    found = [next(outlines)]
     while found[0].result.reliable:
         if len(found) == MAX_OUTLINES:
             return found[0]._replace(result=replace(found[0].result, problems=(DISAGREEMENT,)))
-        found = sorted([*found, _outline(pilot)], key=lambda one: -one.result.log_evidence)
+        found = sorted([*found, next(outlines)], key=lambda one: -one.result.log_evidence)
         if _is_confirmed(*(one.result for one in found)):
             return found[0]._replace(replicate=found[1].fits)
     return found[0]
+
+
+def _outlines(pilot: Pilot) -> Iterator[Outline]:
+    """Two are nearly always needed, and one alone leaves cores idle, so they come in pairs."""
+    device = jax.default_device.value  # which is set for each thread
+
+    def outline(rng: np.random.Generator) -> Outline:
+        with jax.default_device(device):
+            return _outline(replace(pilot, rng=rng))
+
+    while True:
+        try:
+            pair = list(on_all_cores(outline, pilot.rng.spawn(2)))
+        except BaseException:
+            pilot.abandoned.set()
+            raise
+        yield from pair
 
 
 def _is_confirmed(best: jti.Result, *others: jti.Result) -> bool:

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, field, replace
+from threading import Event
 
 import jax
 import jax.numpy as jnp
@@ -72,6 +74,7 @@ class Pilot:
     panel: Panel
     populations: int
     assumptions: Assumptions
+    abandoned: Event = field(default_factory=Event)  # Ctrl-C reaches only the main thread
 
     def scattered(self) -> Cloud:
         """Independent chains, run until each has found a mode."""
@@ -122,6 +125,8 @@ class Pilot:
         """The state after a sweep at each β, and the log ratios on the way."""
         ratios = []
         for beta in map(float, betas):
+            if self.abandoned.is_set():
+                raise CancelledError
             state, found = _sweep(self.rng.integers(2**32), data, state, beta)
             ratios.append(found.block_until_ready())  # so that Ctrl-C never waits for a queue
         return state, ratios
