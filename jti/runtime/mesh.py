@@ -92,8 +92,11 @@ class Mesh(Devices):
         return Grouped([self._upload(stacked, self._split)])
 
     def gather(self, grouped: Grouped[Tree], rows: int | None = None) -> list[Tree]:
-        first_rows = _jitted(_first_rows, self._everywhere, ("rows", rows and self.bucket(rows)))
-        stacked = _first_rows(self._download(first_rows(*grouped.parts)), rows=rows)
+        [tree], kept = grouped.parts, rows and self.bucket(rows)
+        longer = kept is not None and any(leaf.shape[1] > kept for leaf in jax.tree.leaves(tree))
+        if longer or jax.process_count() > 1:  # otherwise there is nothing worth a compilation
+            tree = _jitted(_first_rows, self._everywhere, ("rows", kept))(tree)
+        stacked = _first_rows(self._download(tree), rows=rows)
         return [take(stacked, group) for group in range(self.groups)]
 
     def collect(self, buffers: Sequence[Grouped[Tree]], places: np.ndarray) -> Grouped[Tree]:
