@@ -100,6 +100,19 @@ def test_the_true_k_wins_and_a_lost_one_keeps_an_honest_error(tmp_path, monkeypa
 
 
 @slow
+def test_a_mode_that_few_chains_found_is_weighed_as_if_all_had():
+    rng, panel = np.random.default_rng(0), panel_of(simulate(200, 300, 2, alpha=0.5)[0])
+    pilot = Pilot(rng, panel, 2, ADMIXTURE)
+    found = pilot.scattered()
+    usual, *rare = (
+        pilot.mode_of(found.of_chains(np.arange(count), rng)) for count in (cloud.CHAINS, 1, 3)
+    )
+    for mode in rare:
+        assert abs(mode.log_mass - usual.log_mass) < modes.ROUGH_SLACK * usual.doubt
+        assert mode.doubt < 1.5 * usual.doubt
+
+
+@slow
 def test_equal_modes_are_all_counted(key, assert_right):
     """Of three like populations, any one can stand apart from the other two."""
     genotypes = Genotypes.from_dosages(np.repeat(np.kron(2 * np.eye(3), np.ones(20)), 4, 0))

@@ -94,11 +94,21 @@ class Cloud:
         distances = [squared_distance(ancestry, mean) for mean in self.chain_means]
         return np.array(distances) < APART * self.scatter
 
-    def of_chains(self, chains: np.ndarray) -> Cloud:
-        """Only those chains, repeated to fill every place."""
+    def of_chains(self, chains: np.ndarray, rng: np.random.Generator) -> Cloud:
+        """Only those chains, repeated to fill every place, and shaken as far as a chain moves.
+
+        A start fitted to bare copies is so narrow that they never part, and its bounds are false.
+        """
         columns = np.add.outer(range(0, len(self.ratios), CHAINS), np.resize(chains, CHAINS))
         fields = self.values, self.ratios, self.heights, self.along
-        return Cloud(*take(fields, np.s_[..., columns.ravel()]))
+        values, *rest = take(fields, np.s_[..., columns.ravel()])
+
+        def shaken(copies: np.ndarray, everyone: np.ndarray) -> np.ndarray:
+            variance = everyone.reshape(*everyone.shape[:2], -1, CHAINS).var(2).mean(2)
+            spread = np.sqrt(variance * (1 - len(chains) / CHAINS))[..., None]
+            return copies + spread * rng.standard_normal(copies.shape, np.float32)
+
+        return Cloud(Layers._make(map(shaken, values, self.values)), *rest)
 
     def fitted(self, alpha: float | None, concentration: float) -> tuple[Layers[Copula], Ridges]:
         """The ridges are the principal axes of each chain's two halves, whose means are slow."""

@@ -77,7 +77,7 @@ DRIFTING = jti.Problem(
 def _rivals(modes: list[Mode], slack: float) -> list[Mode]:
     """Those that may matter, heaviest first."""
     ordered = sorted(modes, key=lambda mode: -mode.log_mass)
-    floor = ordered[0].log_mass - RIVALRY
+    floor = max(mode.log_mass - ROUGH_SLACK * mode.doubt for mode in modes) - RIVALRY
     return [mode for mode in ordered if mode.log_mass + slack * mode.doubt >= floor]
 
 
@@ -97,7 +97,7 @@ def _search(pilot: Pilot, finders: dict[Mode, int]) -> None:
             return
         highest = np.flatnonzero(left)[np.argmax(cloud.chain_heights[left])]
         cluster = left & cloud.near(cloud.chain_means[highest])
-        mode = pilot.mode_of(cloud.of_chains(np.flatnonzero(cluster)))
+        mode = pilot.mode_of(cloud.of_chains(np.flatnonzero(cluster), pilot.rng))
         mode = next(filter(mode.is_like, finders), mode)
         credit(mode, cluster | cloud.near(mode.ancestry))
 
